@@ -1,0 +1,1 @@
+"""Charges recorded events to layers and phases. No torch."""

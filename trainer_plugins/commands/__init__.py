@@ -1,0 +1,1 @@
+"""One module per command of `trainer-plugins`. Each imports what it needs when it runs."""

@@ -1,0 +1,202 @@
+"""The records of a report file.
+
+A released field keeps its name, position and meaning. New fields go last and have a default; any other change
+needs a new `FORMAT_VERSION` and a migration in `storage`.
+"""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from trainer_plugins.report.rank_format import Ranks
+
+FORMAT_NAME = "trainer-plugins/layers"
+FORMAT_VERSION = 1
+
+MODEL = ""
+OUTSIDE = "(outside)"
+UNKNOWN = "(unknown)"
+ROOTS = (MODEL, OUTSIDE, UNKNOWN)
+
+DATA = "data"
+FORWARD = "forward"
+BACKWARD = "backward"
+RECOMPUTE = "recompute"
+OPTIMIZER = "optimizer"
+COMMUNICATION = "communication"
+OTHER = "other"
+PHASES = (DATA, FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, COMMUNICATION, OTHER)
+
+COUNTED_METRICS = ("ops", "flops", "bytes")
+HOST_METRICS = ("timed_flops", "timed_bytes", "host_us")
+DEVICE_METRICS = ("device_us", "sync_us", "kernels")
+ALLOCATION_METRICS = ("allocated_bytes", "retained_bytes")
+METRICS = ("ops", "uncounted", "flops", "bytes", *HOST_METRICS, *DEVICE_METRICS, *ALLOCATION_METRICS)
+COUNTER_METRICS = ("cycles", "instructions", "cache_misses", "cpu_us", "page_faults")
+MEMORY_METRICS = ("param_bytes", "grad_bytes", "optimizer_bytes", "at_peak_bytes")
+
+# What a block of memory is. A block made during the step is named for the phase that made it.
+HOLDER_KINDS = ("parameters", "gradients", "optimizer_state", "activations", "backward", "other")
+
+Number = int | float
+Owner = tuple[str, str]
+"""A layer and a phase."""
+
+
+class Layer(Struct, array_like=True, frozen=True):
+    """A node of the layer tree. Parents come before their children; the three roots have none."""
+
+    name: str
+    parent: str | None
+    type: str
+
+
+class Cell(Struct, array_like=True):
+    """What one layer did itself in one phase, per step.
+
+    `values` holds `calls` and the metrics. An absent one is 0, unless the report lists it as unmeasured; None is a
+    custom cost that failed. `steps_us` is the leading time (device if measured, else host) in each timed step.
+    """
+
+    layer: str
+    phase: str
+    values: dict[str, Number | None] = field(default_factory=dict)
+    steps_us: list[float] = field(default_factory=list)
+
+
+class Signature(Struct, array_like=True):
+    """An op with its arguments, and what one call costs. Rows share it by index."""
+
+    op: str
+    inputs: dict[str, Any]
+    outputs: list[Any]
+    costs: dict[str, Number | None]
+
+
+class OpRow(Struct, array_like=True, gc=False):
+    """Calls of one signature in the counted step. `source` indexes `sources`, or is -1."""
+
+    layer: str
+    phase: str
+    signature: int
+    count: Number
+    source: int = -1
+    rank: int = 0
+
+
+class TimingRow(Struct, array_like=True):
+    """Calls of one signature in the timed steps, per step.
+
+    `kernel_names` maps an index in the report's `kernel_names` to device time. `fused` lists the layers that share a
+    compiled kernel; this row then holds one layer's share.
+    """
+
+    layer: str
+    phase: str
+    signature: int
+    count: Number
+    host_us: float
+    device_us: float | None = None
+    sync_us: float | None = None
+    kernels: Number | None = None
+    kernel_names: dict[int, float] = field(default_factory=dict)
+    fused: list[str] = field(default_factory=list)
+    rank: int = 0
+
+
+class MemoryRow(Struct, array_like=True):
+    """What one layer holds itself. `at_peak` is keyed by `HOLDER_KINDS`."""
+
+    layer: str
+    param_bytes: int = 0
+    grad_bytes: int = 0
+    optimizer_bytes: int = 0
+    at_peak: dict[str, int] = field(default_factory=dict)
+
+
+class CurvePoint(Struct, array_like=True, frozen=True):
+    """Bytes in use at a position in the step, and who was running."""
+
+    position: float
+    bytes: int
+    layer: str
+    phase: str
+
+
+class Memory(Struct, kw_only=True):
+    """Memory of the training device over the fullest recorded step.
+
+    `source` is "allocator" (positions are microseconds) or "storages" (positions count ops). `highs` has, for each
+    layer and phase that allocated, the most that was in use while it did.
+    """
+
+    source: str = ""
+    peak_bytes: int | None = None
+    peak_owner: Owner | None = None
+    peak_rank: int = 0
+    capacity_bytes: int | None = None
+    rows: list[MemoryRow] = field(default_factory=list)
+    curve: list[CurvePoint] = field(default_factory=list)
+    highs: list[tuple[str, str, int]] = field(default_factory=list)
+
+
+class DeviceTime(Struct, kw_only=True):
+    """How the accelerator spent a step. Streams overlap, so `busy_us` can be less than the sum of `device_us`."""
+
+    busy_us: float
+    idle_us: float
+    exposed_communication_us: float
+
+
+class Context(Struct, kw_only=True):
+    """Where and how a capture was made.
+
+    `step_times_us` has each timed step, and `outlined` says which of them recorded layers but not ops.
+    `plain_step_us` is the median of the uncaptured steps just before, and `overhead` the timed steps' ratio to it.
+    `cost_us` is all the time that the capture added to training.
+    """
+
+    source: str = "live"
+    created: float = 0.0
+    device: str = "cpu"
+    device_name: str = ""
+    peak_flops: float | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    rank: int = 0
+    micro_batches: int | None = None
+    optimizers: list[str] = field(default_factory=list)
+    tf32: bool | None = None
+    compiled: bool = False
+    complete: bool = True
+    step_times_us: list[float] = field(default_factory=list)
+    outlined: list[bool] = field(default_factory=list)
+    plain_step_us: float | None = None
+    overhead: float | None = None
+    cost_us: float | None = None
+
+
+class ReportData(Struct, kw_only=True):
+    """One capture, as stored. `extra_metrics` names the custom costs and counters that cells hold."""
+
+    format: str = FORMAT_NAME
+    version: int = FORMAT_VERSION
+    step: int = 0
+    timed_steps: int = 0
+    step_us: float | None = None
+    world_size: int = 1
+    missing_ranks: list[int] = field(default_factory=list)
+    uncounted_ops: list[str] = field(default_factory=list)
+    unmeasured: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    extra_metrics: list[str] = field(default_factory=list)
+    context: Context = field(default_factory=Context)
+    device_time: DeviceTime | None = None
+    layers: list[Layer] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
+    signatures: list[Signature] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+    kernel_names: list[str] = field(default_factory=list)
+    ops: list[OpRow] = field(default_factory=list)
+    timings: list[TimingRow] = field(default_factory=list)
+    memory: Memory = field(default_factory=Memory)
+    ranks: Ranks | None = None
