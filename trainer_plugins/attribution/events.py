@@ -16,6 +16,10 @@ LAUNCH = 6  # a call of the accelerator's runtime
 
 NO_SEQUENCE = -1
 ACCUMULATE_GRAD = "AccumulateGrad"
+# The phase of the user's loop, and of a closure: `forward` once the model has begun, until backward; else `other`.
+AMBIENT = "ambient"
+# Notes that show an op being handed to a tensor subclass or a dispatch mode.
+PYTHON_DISPATCH = ("PythonSubclass", "PythonDispatchMode")
 
 
 class TensorArg(Struct, frozen=True, gc=False):

@@ -1,0 +1,234 @@
+"""Builds a report from what the instruments found."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+from trainer_plugins.attribution.events import Args, Share, TensorArg
+from trainer_plugins.attribution.memory import MemoryUse
+from trainer_plugins.attribution.sweep import Attribution
+from trainer_plugins.report import pricing
+from trainer_plugins.report.format import (
+    ALLOCATION_METRICS,
+    COMMUNICATION,
+    DEVICE_METRICS,
+    FORWARD,
+    HOST_METRICS,
+    MODEL,
+    OUTSIDE,
+    PHASES,
+    UNKNOWN,
+    Cell,
+    DeviceTime,
+    Layer,
+    MemoryRow,
+    Number,
+    OpRow,
+    Owner,
+    ReportData,
+    Signature,
+    TimingRow,
+)
+
+_ROOTS = (Layer(MODEL, None, "model"), Layer(OUTSIDE, None, ""), Layer(UNKNOWN, None, ""))
+
+
+def _mean(total: Number, steps: int) -> Number:
+    """A count per step, which stays a whole number where it can."""
+    return int(total // steps) if total % steps == 0 else total / steps
+
+
+def _plain(arg: Any) -> Any:
+    if isinstance(arg, TensorArg):
+        tensor = {"shape": list(arg.shape), "dtype": arg.dtype}
+        return tensor if arg.stride is None else {**tensor, "stride": list(arg.stride)}
+    return [_plain(item) for item in arg] if isinstance(arg, tuple) else arg
+
+
+class Draft:
+    """A report in the making. Add the instruments' results in any order, then `finish`."""
+
+    def __init__(self, data: ReportData) -> None:
+        self.data = data
+        self._cells: dict[Owner, Cell] = {}
+        self._memory: dict[str, MemoryRow] = {}
+        self._timed_signatures: dict[Hashable, int] = {}
+        self._sources: dict[str, int] = {}
+        self._kernel_names: dict[str, int] = {}
+
+    def cell(self, owner: Owner) -> Cell:
+        if (cell := self._cells.get(owner)) is None:
+            cell = self._cells[owner] = Cell(*owner)
+        return cell
+
+    def memory_row(self, layer: str) -> MemoryRow:
+        return self._memory.setdefault(layer, MemoryRow(layer))
+
+    def leave_unmeasured(self, metrics: Iterable[str], reason: str) -> None:
+        for metric in metrics:
+            self.data.unmeasured.setdefault(metric, reason)
+
+    def add_signature(self, op: str, inputs: dict[str, Any], outputs: list[Any]) -> int:
+        self.data.signatures.append(Signature(op, inputs, outputs, {}))
+        return len(self.data.signatures) - 1
+
+    def add_op(self, owner: Owner, signature: int, count: Number, source: str | None) -> None:
+        index = -1 if source is None else self._sources.setdefault(source, len(self._sources))
+        self.data.ops.append(OpRow(owner[0], owner[1], signature, count, index, self.data.context.rank))
+
+    def add_calls(self, calls: Mapping[Owner, Number], steps: int = 1) -> None:
+        for owner, count in calls.items():
+            if count:
+                self.cell(owner).values["calls"] = _mean(count, steps)
+
+    def add_times(self, totals: Attribution, steps: list[int], outlined: Collection[int] = ()) -> None:
+        """Add the means over `steps`. Op rows come from those steps that are not `outlined`."""
+        data, count = self.data, len(steps)
+        data.timed_steps = count
+        data.context.step_times_us = [totals.steps[step].duration / 1000 for step in steps]
+        data.context.outlined = [step in outlined for step in steps]
+        data.step_us = sum(data.context.step_times_us) / count
+        on_device = totals.has_device_work
+        if on_device:
+            data.device_time = DeviceTime(
+                busy_us=totals.busy / 1000 / count,
+                idle_us=totals.idle / 1000 / count,
+                exposed_communication_us=totals.exposed_communication / 1000 / count,
+            )
+        else:
+            self.leave_unmeasured(DEVICE_METRICS, "no work ran on an accelerator")
+        for position, step in enumerate(totals.steps[step] for step in steps):
+            columns = {"host_us": (step.host, 1000)}
+            if on_device:
+                columns |= {"device_us": (step.device, 1000), "sync_us": (step.sync, 1000)}
+                columns["kernels"] = (step.kernels, 1)
+            for metric, (amounts, unit) in columns.items():
+                leads = metric == ("device_us" if on_device else "host_us")
+                for owner, amount in _split(totals, amounts):
+                    cell = self.cell(owner)
+                    cell.values[metric] = (cell.values.get(metric) or 0) + amount / unit / count
+                    if leads:
+                        cell.steps_us = cell.steps_us or [0.0] * count
+                        cell.steps_us[position] = round(cell.steps_us[position] + amount / 1000, 1)
+        self._add_timings(totals, count - sum(data.context.outlined), on_device)
+        if outlined:
+            self._fit_ops_into_layers()
+
+    def _add_timings(self, totals: Attribution, steps: int, on_device: bool) -> None:
+        rank, unit = self.data.context.rank, 1000 * steps
+        for (layer, phase, op, args), row in totals.rows.items():
+            if not (row.count or row.device):
+                continue
+            shares = totals.shared.get(layer) or (Share(layer, phase, 1),)
+            signature = self._timed_signature(op, args, free=args is None and phase == COMMUNICATION)
+            for share in shares:
+                part = share.fraction
+                timing = TimingRow(
+                    share.layer,
+                    share.phase or phase,
+                    signature,
+                    _mean(row.count, steps),
+                    round(row.host * part / unit, 3),
+                    rank=rank,
+                )
+                if len(shares) > 1:
+                    timing.fused = list(dict.fromkeys(other.layer for other in shares))
+                if on_device:
+                    timing.device_us, timing.sync_us = row.device * part / unit, row.sync * part / unit
+                    timing.kernels = _mean(row.kernels * part, steps)
+                    timing.kernel_names = {
+                        self._kernel_names.setdefault(name, len(self._kernel_names)): round(time * part / unit, 3)
+                        for name, time in (row.kernel_names or {}).items()
+                    }
+                self.data.timings.append(timing)
+
+    def _timed_signature(self, op: str, args: Args | None, *, free: bool) -> int:
+        """`free` marks a wait or a collective's kernel, which has no op to price and does no arithmetic."""
+        key = (op, args)
+        if (index := self._timed_signatures.get(key)) is None:
+            inputs = {f"arg{position}": _plain(arg) for position, arg in enumerate(args or ())}
+            index = self._timed_signatures[key] = self.add_signature(op, inputs, [])
+            if free:
+                self.data.signatures[index].costs = {"flops": 0, "bytes": None}
+        return index
+
+    def _fit_ops_into_layers(self) -> None:
+        """Ops are timed in fewer, slower steps than their layers. Shrink those that would exceed their layer's mean."""
+        sums: dict[Owner, float] = defaultdict(float)
+        for row in self.data.timings:
+            sums[row.layer, row.phase] += row.host_us
+        for row in self.data.timings:
+            room, total = self.cell((row.layer, row.phase)).values.get("host_us") or 0, sums[row.layer, row.phase]
+            if total > room:
+                row.host_us = int(row.host_us * room / total * 1000) / 1000
+
+    def leave_untimed(self, reason: str) -> None:
+        self.leave_unmeasured((*HOST_METRICS, *DEVICE_METRICS, "step_us"), reason)
+
+    def add_memory(self, uses: list[MemoryUse], totals: Attribution | None = None) -> None:
+        """Levels come from the fullest of `uses`, and `allocated_bytes` is their mean per step."""
+        fullest = max(uses, key=lambda use: use.peak_bytes)
+        shared = totals.shared if totals else {}
+
+        def holder(layer: str) -> str:
+            return max(shared[layer], key=lambda share: share.fraction).layer if layer in shared else layer
+
+        allocated: dict[Owner, int] = defaultdict(int)
+        for use in uses:
+            for (layer, phase), size in use.allocated.items():
+                allocated[holder(layer), phase] += size
+        steps = sum(use.steps for use in uses)
+        for owner, size in allocated.items():
+            self.cell(owner).values["allocated_bytes"] = _mean(size, steps)
+        for layer, size in max((use.retained for use in uses), key=lambda held: sum(held.values())).items():
+            values = self.cell((holder(layer), FORWARD)).values
+            values["retained_bytes"] = (values.get("retained_bytes") or 0) + size
+        for layer, kinds in fullest.at_peak.items():
+            held = self.memory_row(holder(layer)).at_peak
+            held.update({kind: held.get(kind, 0) + size for kind, size in kinds.items()})
+        memory = self.data.memory
+        memory.source, memory.peak_bytes, memory.peak_rank = fullest.source, fullest.peak_bytes, self.data.context.rank
+        memory.peak_owner = fullest.peak_owner and (holder(fullest.peak_owner[0]), fullest.peak_owner[1])
+        memory.curve = [
+            type(point)(point.position, point.bytes, holder(point.layer), point.phase) for point in fullest.curve
+        ]
+        memory.highs = [(holder(layer), phase, level) for (layer, phase), level in fullest.highs.items()]
+
+    def leave_without_memory(self, reason: str) -> None:
+        self.leave_unmeasured((*ALLOCATION_METRICS, "at_peak_bytes", "peak_bytes"), reason)
+
+    def finish(self, layers: Iterable[Layer]) -> ReportData:
+        """Price the ops and return the report. `layers` lists parents before their children."""
+        data = self.data
+        tree = {layer.name: layer for layer in _ROOTS} | {layer.name: layer for layer in layers}
+        data.layers = _depth_first(tree)
+        data.sources, data.kernel_names = list(self._sources), list(self._kernel_names)
+        data.cells = list(self._cells.values())
+        pricing.price(data)
+        place = {layer.name: index for index, layer in enumerate(data.layers)}
+        phases = {phase: index for index, phase in enumerate(PHASES)}
+        for rows in (data.cells, data.ops, data.timings):
+            rows.sort(key=lambda row: (place[row.layer], phases[row.phase]))
+        data.memory.rows = sorted(self._memory.values(), key=lambda row: place[row.layer])
+        return data
+
+
+def _split(totals: Attribution, amounts: Mapping[Owner, float]) -> Iterator[tuple[Owner, float]]:
+    """Hand each shared kernel's amount to the layers that share it."""
+    for (layer, phase), amount in amounts.items():
+        if layer in totals.shared:
+            for share in totals.shared[layer]:
+                yield (share.layer, share.phase or phase), amount * share.fraction
+        elif amount:
+            yield (layer, phase), amount
+
+
+def _depth_first(tree: Mapping[str, Layer]) -> list[Layer]:
+    children = defaultdict(list)
+    for layer in tree.values():
+        children[layer.parent].append(layer)
+    ordered, pending = [], children[None][::-1]
+    while pending:
+        ordered.append(pending.pop())
+        pending += children[ordered[-1].name][::-1]
+    return ordered

@@ -1,0 +1,180 @@
+"""Replays allocations and frees to find the peak, who held it, and what each layer retained."""
+
+from array import array
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trainer_plugins.report.format import (
+    BACKWARD,
+    FORWARD,
+    OPTIMIZER,
+    OTHER,
+    OUTSIDE,
+    RECOMPUTE,
+    UNKNOWN,
+    CurvePoint,
+    Owner,
+)
+
+CURVE_BUCKETS = 150
+_NOBODY = (OUTSIDE, OTHER)
+
+
+class Block(NamedTuple):
+    """Memory that existed before the log began. `kind` is one of `HOLDER_KINDS`."""
+
+    size: int
+    layer: str
+    kind: str
+
+
+class MemoryLog:
+    """Allocations and frees in order, over one or more steps.
+
+    `source` is "allocator" or "storages". `existing` is keyed by address. `allocator_bytes` is what the allocator had in
+    use at the start, where it knows; the part that `existing` does not explain belongs to `(unknown)`.
+    """
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.existing: dict[int, Block] = {}
+        self.allocator_bytes: int | None = None
+        self.positions = array("q")
+        self.addresses = array("Q")
+        self.sizes = array("q")
+        self.owners: list[Owner] = []
+        self.step_starts: list[tuple[int, int]] = []
+        self.backward_starts: list[int] = []
+        self.backward_ends: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.owners)
+
+    def add(self, position: int, address: int, size: int, owner: Owner) -> None:
+        """Record an allocation, or a free if `size` is not positive."""
+        self.positions.append(position)
+        self.addresses.append(address)
+        self.sizes.append(size)
+        self.owners.append(owner)
+
+    def begin_step(self, position: int) -> None:
+        self.step_starts.append((len(self), position))
+
+
+@dataclass
+class MemoryUse:
+    """What a log shows. `allocated` is summed over its `steps`; the rest are levels."""
+
+    source: str
+    steps: int
+    peak_bytes: int = 0
+    peak_owner: Owner | None = None
+    at_peak: dict[str, Counter[str]] = field(default_factory=dict)
+    allocated: dict[Owner, int] = field(default_factory=dict)
+    retained: dict[str, int] = field(default_factory=dict)
+    highs: dict[Owner, int] = field(default_factory=dict)
+    curve: list[CurvePoint] = field(default_factory=list)
+
+
+def replay(log: MemoryLog) -> MemoryUse:
+    count, owners, sizes = len(log), log.owners, log.sizes
+    existing = dict(log.existing)
+    known = sum(block.size for block in existing.values())
+    unexplained = 0 if log.allocator_bytes is None else max(0, log.allocator_bytes - known)
+    start_level = level = peak = known + unexplained
+    peak_index, unexplained_at_peak = -1, unexplained
+
+    live: dict[int, int] = {}
+    freed_at = array("q", [count]) * count
+    existing_freed_at: dict[int, int] = {}
+    levels = array("q")
+    allocated: dict[Owner, int] = defaultdict(int)
+    highs: dict[Owner, int] = {}
+    held: dict[str, int] = defaultdict(int)
+    retained: dict[str, int] = {}
+    backward_starts = set(log.backward_starts)
+
+    for index, address, size, owner in zip(range(count), log.addresses, sizes, owners, strict=False):
+        if index in backward_starts and sum(held.values()) > sum(retained.values()):
+            retained = dict(held)
+        # An address that is handed out again was freed, whether or not the log saw it.
+        if (made := live.pop(address, None)) is not None:
+            freed_at[made] = index
+            level -= sizes[made]
+            if owners[made][1] == FORWARD:
+                held[owners[made][0]] -= sizes[made]
+        elif (block := existing.pop(address, None)) is not None:
+            existing_freed_at[address] = index
+            level -= block.size
+        elif size < 0:
+            released = min(-size, unexplained)
+            unexplained -= released
+            level -= released
+        if size > 0:
+            live[address] = index
+            level += size
+            allocated[owner] += size
+            if owner[1] == FORWARD:
+                held[owner[0]] += size
+            if level > highs.get(owner, 0):
+                highs[owner] = level
+                if level > peak:
+                    peak, peak_index, unexplained_at_peak = level, index, unexplained
+        levels.append(level)
+    if count in backward_starts and sum(held.values()) > sum(retained.values()):
+        retained = dict(held)
+
+    at_peak: dict[str, Counter[str]] = defaultdict(Counter)
+    for address, block in log.existing.items():
+        if existing_freed_at.get(address, count) > peak_index:
+            at_peak[block.layer][block.kind] += block.size
+    if unexplained_at_peak:
+        at_peak[UNKNOWN]["other"] += unexplained_at_peak
+    for index in range(peak_index + 1):
+        if sizes[index] > 0 and freed_at[index] > peak_index:
+            at_peak[owners[index][0]][_kind(log, index, freed_at[index])] += sizes[index]
+
+    return MemoryUse(
+        source=log.source,
+        steps=max(1, len(log.step_starts)),
+        peak_bytes=peak,
+        peak_owner=owners[peak_index] if peak_index >= 0 else None,
+        at_peak=at_peak,
+        allocated=allocated,
+        retained={layer: size for layer, size in retained.items() if size},
+        highs=highs,
+        curve=_curve(log, levels, start_level, peak_index),
+    )
+
+
+def _kind(log: MemoryLog, made: int, freed: int) -> str:
+    phase = log.owners[made][1]
+    if phase in (FORWARD, RECOMPUTE):
+        return "activations"
+    if phase == BACKWARD:
+        ends = log.backward_ends
+        following = bisect_right(ends, made)
+        return "gradients" if following < len(ends) and freed >= ends[following] else "backward"
+    return "optimizer_state" if phase == OPTIMIZER and freed == len(log) else "other"
+
+
+def _curve(log: MemoryLog, levels: "array[int]", start_level: int, peak_index: int) -> list[CurvePoint]:
+    """The step that holds the peak, thinned to the lowest and highest point of each bucket."""
+    starts = log.step_starts or [(0, log.positions[0] if log.positions else 0)]
+    step = max(0, bisect_right([index for index, _ in starts], peak_index) - 1)
+    first, origin = starts[step]
+    last = starts[step + 1][0] if step + 1 < len(starts) else len(log)
+    unit = 1000 if log.source == "allocator" else 1
+    kept = set()
+    width = max(1, -(-(last - first) // CURVE_BUCKETS))
+    for low in range(first, last, width):
+        bucket = range(low, min(low + width, last))
+        kept |= {min(bucket, key=levels.__getitem__), max(bucket, key=levels.__getitem__)}
+    if last > first:
+        kept.add(last - 1)
+    return [
+        CurvePoint(0.0, levels[first - 1] if first else start_level, *_NOBODY),
+        *(CurvePoint(max(0, log.positions[i] - origin) / unit, levels[i], *log.owners[i]) for i in sorted(kept)),
+    ]

@@ -1,0 +1,392 @@
+"""Walks a recording in time order, and gives every instant, op, kernel and allocation one owner."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count
+from typing import NamedTuple
+
+from trainer_plugins.attribution import device
+from trainer_plugins.attribution.communication import Waits, is_communication_note, is_communication_op
+from trainer_plugins.attribution.events import (
+    ACCUMULATE_GRAD,
+    AMBIENT,
+    BACKWARD_CALL,
+    LAUNCH,
+    LAYER,
+    NODE,
+    NOTE,
+    OP,
+    PYTHON_DISPATCH,
+    Args,
+    Events,
+    IsComposite,
+    Share,
+    Span,
+    Stretch,
+)
+from trainer_plugins.attribution.memory import MemoryLog
+from trainer_plugins.attribution.origins import Origins
+from trainer_plugins.report.format import (
+    BACKWARD,
+    COMMUNICATION,
+    DATA,
+    FORWARD,
+    MODEL,
+    OPTIMIZER,
+    OTHER,
+    OUTSIDE,
+    RECOMPUTE,
+    UNKNOWN,
+    Layer,
+    Owner,
+)
+
+RowKey = tuple[str, str, str, Args | None]
+"""Layer, phase, op and arguments."""
+
+
+class RowTotals:
+    """Sums for one op row, in nanoseconds. `bypassed` marks device work that no op launched."""
+
+    __slots__ = ("bypassed", "count", "device", "host", "kernel_names", "kernels", "sync")
+
+    def __init__(self) -> None:
+        self.count = self.host = self.device = self.sync = self.kernels = 0
+        self.kernel_names: dict[str, int] | None = None
+        self.bypassed = False
+
+
+class StepTotals:
+    """Sums for one timed step, in nanoseconds."""
+
+    def __init__(self) -> None:
+        self.duration = 0
+        self.host: dict[Owner, float] = defaultdict(int)
+        self.device: dict[Owner, float] = defaultdict(int)
+        self.sync: dict[Owner, float] = defaultdict(int)
+        self.kernels: dict[Owner, float] = defaultdict(int)
+        self.calls: dict[Owner, int] = defaultdict(int)
+
+
+class Attribution:
+    """Totals over any number of recordings.
+
+    In a `live` window, work between steps is not the step's, and neither is a graph that an earlier step made. An
+    imported trace keeps all its device work. A kernel that several layers share is charged to a stand-in layer, which
+    `shared` maps to their shares.
+    """
+
+    def __init__(self, is_composite: IsComposite, *, live: bool = False) -> None:
+        self.is_composite = is_composite
+        self.live = live
+        self.steps: dict[int, StepTotals] = defaultdict(StepTotals)
+        self.rows: dict[RowKey, RowTotals] = defaultdict(RowTotals)
+        self.layers: dict[str, Layer] = {}
+        self.shared: dict[str, tuple[Share, ...]] = {}
+        self.has_device_work = False
+        self.busy = self.idle = self.exposed_communication = 0
+        self.last_node: Owner | None = None
+
+    def feed(self, events: Events) -> MemoryLog | None:
+        """Add a recording. Returns its allocations with their owners, if it has any."""
+        sweep = _Sweep(self, events)
+        sweep.run()
+        return sweep.memory if events.allocations else None
+
+    def stand_in(self, shares: tuple[Share, ...]) -> str:
+        name = "\0" + repr(shares)
+        self.shared[name] = shares
+        return name
+
+
+class _Frame:
+    """An open span. `row` is the op that it is, or is part of."""
+
+    __slots__ = ("host", "in_layer", "in_node", "layer", "phase", "row", "span", "syncing", "weight")
+
+    def __init__(self, span: Span | None, layer: str, phase: str, in_layer: bool, in_node: bool) -> None:
+        self.span = span
+        self.layer = layer
+        self.phase = phase
+        self.in_layer = in_layer
+        self.in_node = in_node
+        self.row: RowTotals | None = None
+        self.host = self.weight = 0
+        self.syncing = False
+
+
+class _Launch(NamedTuple):
+    owner: Owner
+    row: RowTotals | None
+    step: int
+    weight: int
+
+
+def _weight(stretch: Stretch | None, phase: str) -> int:
+    """How many times an event counts. Fetches and the optimizer are never sampled."""
+    if stretch is None:
+        return 0
+    return 1 if phase in (DATA, OPTIMIZER) else stretch.weight
+
+
+class _Sweep:
+    def __init__(self, totals: Attribution, events: Events) -> None:
+        self.totals = totals
+        self.events = events
+        self.memory = MemoryLog("allocator")
+        self.origins = Origins()
+        self.waits = Waits(events.spans)
+        self.main = [_Frame(None, OUTSIDE, AMBIENT, False, False)]
+        self.stacks = {events.thread: self.main}
+        self.backward_stacks: list[list[_Frame]] = []
+        self.previous_node: dict[int, str] = {}
+        self.launches: dict[int, _Launch] = {}
+        self.now = 0
+        self.stretch: Stretch | None = None
+        self.step = -1
+        self.step_totals = StepTotals()
+        self.ambient = OTHER
+        self.forward_is_next = True
+        self.next_allocation = 0
+        # Ends of open spans, and edges of stretches. Of equal times the later entry, the inner span, comes first.
+        self.due: list[tuple[int, int, list[_Frame] | None, _Frame | Stretch | None]] = []
+        self.order = count(0, -1)
+
+    def run(self) -> None:
+        events = self.events
+        events.allocations.sort(key=lambda allocation: allocation.time)
+        events.spans.sort(key=lambda span: (span.start, -span.end))
+        if events.allocations and (first := events.allocations[0]).total is not None:
+            self.memory.allocator_bytes = first.total - first.size
+        for index, stretch in enumerate(sorted(events.stretches, key=lambda stretch: stretch.start)):
+            heappush(self.due, (stretch.start, 2 * index + 1, None, stretch))
+            heappush(self.due, (stretch.end, 2 * index + 2, None, None))
+            self.totals.steps[stretch.step]
+        openers: dict[int, Callable[[Span, _Frame], _Frame | None]] = {
+            OP: self._open_op,
+            NODE: self._open_node,
+            LAYER: self._open_layer,
+            NOTE: self._open_note,
+            LAUNCH: self._open_launch,
+            BACKWARD_CALL: self._open_backward_call,
+        }
+        stacks, due, order, advance = self.stacks, self.due, self.order, self._advance
+        for span in events.spans:
+            advance(span.start)
+            if (stack := stacks.get(span.thread)) is None:
+                stack = stacks[span.thread] = [_Frame(None, UNKNOWN, OTHER, False, False)]
+            top = stack[-1]
+            frame = openers.get(span.kind, self._open_scope)(span, top)
+            if span.sequence >= 0 and span.kind != NODE:
+                self.origins.mark(span.thread, span.sequence, (frame or top).layer, span.start)
+            if frame is not None:
+                if stack is not self.main and not top.in_node and frame.phase == BACKWARD:
+                    self.backward_stacks.append(stack)
+                stack.append(frame)
+                heappush(due, (span.end, next(order), stack, frame))
+        advance(max([self.now, *(entry[0] for entry in due), *(last.time + 1 for last in events.allocations[-1:])]))
+        self._charge_device()
+
+    def _phase(self, frame: _Frame) -> str:
+        return self.ambient if frame.phase == AMBIENT else frame.phase
+
+    def _advance(self, time: int) -> None:
+        due = self.due
+        while due and due[0][0] <= time:
+            at, _, stack, item = heappop(due)
+            self._charge(at)
+            if isinstance(item, _Frame):
+                assert stack is not None
+                self._close(stack, item)
+            else:
+                self._enter_stretch(item)
+        self._charge(time)
+
+    def _charge(self, time: int) -> None:
+        """Give the time up to `time`, and the allocations in it, to whoever is running."""
+        allocations = self.events.allocations
+        if self.next_allocation < len(allocations) and allocations[self.next_allocation].time < time:
+            self._charge_allocations(time)
+        start, stretch = self.now, self.stretch
+        if time <= start:
+            return
+        self.now = time
+        if stretch is None:
+            return
+        frame = (self.backward_stacks[-1] if self.backward_stacks else self.main)[-1]
+        phase, totals = frame.phase, self.step_totals
+        if phase == AMBIENT:
+            phase = self.ambient
+        weight = 1 if stretch.weight == 1 else _weight(stretch, phase)
+        elapsed = (time - start) * weight
+        totals.duration += elapsed
+        if frame.row is not None:
+            frame.host += elapsed
+        elif self.waits and (wait := self.waits.within(start, time)):
+            waited = wait[1] * weight
+            totals.host[frame.layer, COMMUNICATION] += waited
+            row = self.totals.rows[frame.layer, COMMUNICATION, wait[0], None]
+            row.count += weight
+            row.host += waited
+            elapsed -= waited
+        totals.host[frame.layer, phase] += elapsed
+        if frame.syncing:
+            totals.sync[frame.layer, phase] += elapsed
+            if frame.row is not None:
+                frame.row.sync += elapsed
+
+    def _charge_allocations(self, time: int) -> None:
+        allocations, index = self.events.allocations, self.next_allocation
+        while index < len(allocations) and (allocation := allocations[index]).time < time:
+            frame = self.stacks.get(allocation.thread, self.main)[-1]
+            self.memory.add(allocation.time, allocation.address, allocation.size, (frame.layer, self._phase(frame)))
+            index += 1
+        self.next_allocation = index
+
+    def _enter_stretch(self, stretch: Stretch | None) -> None:
+        self.stretch = stretch
+        if stretch is None or stretch.step == self.step:
+            return
+        self.step, self.step_totals = stretch.step, self.totals.steps[stretch.step]
+        self.ambient, self.forward_is_next = OTHER, True
+        self.memory.begin_step(stretch.start)
+        if self.totals.live:
+            self.origins = Origins()
+
+    def _close(self, stack: list[_Frame], frame: _Frame) -> None:
+        if stack[-1] is frame:
+            stack.pop()
+        else:
+            stack.remove(frame)
+        span = frame.span
+        assert span is not None
+        if frame.row is not None:
+            frame.row.host += frame.host
+        if span.kind == OP:
+            return
+        if span.kind == NODE:
+            self.previous_node[span.thread] = frame.layer
+        elif span.kind == BACKWARD_CALL and not (frame.in_layer or frame.in_node):
+            self.memory.backward_ends.append(len(self.memory))
+        if span.end_sequence >= 0:
+            self.origins.mark(span.thread, span.end_sequence, stack[-1].layer, span.end)
+        if len(stack) == 1 or (stack is not self.main and not stack[-1].in_node and frame.phase == BACKWARD):
+            self.backward_stacks = [other for other in self.backward_stacks if other is not stack]
+
+    def _open_op(self, span: Span, top: _Frame) -> _Frame | None:
+        name = span.name
+        communicates = is_communication_op(name)
+        if top.row is not None:
+            assert top.span is not None
+            if name == top.span.name:
+                self._unwrap(top)
+            elif not communicates or top.phase == COMMUNICATION:
+                return None
+        if not communicates and self.totals.is_composite(name):
+            return None
+        layer = top.layer if span.layer is None else span.layer
+        if span.shares is not None:
+            layer = self.totals.stand_in(span.shares)
+        if top.phase == AMBIENT and self.forward_is_next:
+            self.ambient = FORWARD
+        phase = COMMUNICATION if communicates else span.phase or self._phase(top)
+        frame = _Frame(span, layer, phase, top.in_layer, top.in_node)
+        if weight := _weight(self.stretch, phase):
+            frame.row = self.totals.rows[layer, phase, name, span.args]
+            if top.in_node or top is not self.stacks[span.thread][0] or span.thread == self.events.thread:
+                frame.weight = weight
+                frame.row.count += weight
+        elif not self.totals.live or phase == DATA:
+            frame.row = self.totals.rows[layer, phase, name, span.args]
+        return frame
+
+    def _unwrap(self, frame: _Frame) -> None:
+        """An op turned out to hand its work to other ops, as a tensor subclass's does. Those get the rows."""
+        assert frame.row is not None
+        frame.row.count -= frame.weight
+        frame.row, frame.host = None, 0
+
+    def _open_note(self, span: Span, top: _Frame) -> _Frame | None:
+        if span.name in PYTHON_DISPATCH and top.row is not None and top.phase != COMMUNICATION:
+            self._unwrap(top)
+        if top.row is None and is_communication_note(span.name):
+            return _Frame(span, top.layer, COMMUNICATION, top.in_layer, top.in_node)
+        return None
+
+    def _open_node(self, span: Span, top: _Frame) -> _Frame:
+        if span.name.endswith(ACCUMULATE_GRAD):
+            layer = self.previous_node.get(span.thread, UNKNOWN)
+        else:
+            layer = self.origins.layer_of(span.sequence, span.origin, self.events.thread)
+        self.totals.last_node = (layer, BACKWARD)
+        return _Frame(span, layer, BACKWARD, top.in_layer, True)
+
+    def _open_layer(self, span: Span, top: _Frame) -> _Frame:
+        layer = span.layer
+        if layer is None:
+            parent = MODEL if top.layer in (OUTSIDE, UNKNOWN) else top.layer
+            layer = f"{parent}.{span.name}" if parent else span.name
+            self.totals.layers.setdefault(layer, Layer(layer, parent, span.name.rpartition("_")[0] or span.name))
+        phase = span.phase or (RECOMPUTE if top.in_node else DATA if top.phase == DATA else FORWARD)
+        if phase == FORWARD:
+            self.ambient = FORWARD
+        self.step_totals.calls[layer, phase] += _weight(self.stretch, phase)
+        return _Frame(span, layer, phase, True, top.in_node)
+
+    def _open_scope(self, span: Span, top: _Frame) -> _Frame:
+        if span.phase == FORWARD:
+            self.ambient = FORWARD
+        layer = top.layer if span.layer is None else span.layer
+        return _Frame(span, layer, span.phase or top.phase, top.in_layer, top.in_node)
+
+    def _open_backward_call(self, span: Span, top: _Frame) -> _Frame:
+        if not (top.in_layer or top.in_node):
+            self.ambient, self.forward_is_next = OTHER, False
+            self.memory.backward_starts.append(len(self.memory))
+        return _Frame(span, top.layer if span.layer is None else span.layer, BACKWARD, top.in_layer, top.in_node)
+
+    def _open_launch(self, span: Span, top: _Frame) -> _Frame | None:
+        phase = self._phase(top)
+        if span.correlation is not None:
+            weight, step = _weight(self.stretch, phase), max(self.step, 0)
+            if self.stretch is None and not self.totals.live:
+                weight = 1
+            self.launches[span.correlation] = _Launch((top.layer, phase), top.row, step, weight)
+        if not device.is_sync(span.name):
+            return None
+        frame = _Frame(span, top.layer, top.phase, top.in_layer, top.in_node)
+        frame.row, frame.syncing = top.row, True
+        return frame
+
+    def _charge_device(self) -> None:
+        totals, stretches = self.totals, self.events.stretches
+        unknown = _Launch((UNKNOWN, OTHER), None, min((stretch.step for stretch in stretches), default=0), 1)
+        charged = []
+        for work in self.events.device_work:
+            launch = unknown if work.correlation is None else self.launches.get(work.correlation, unknown)
+            if not launch.weight:
+                continue
+            charged.append(work)
+            owner, row = launch.owner, launch.row
+            if owner[1] != COMMUNICATION and device.is_collective(work.name):
+                owner, row = (owner[0], COMMUNICATION), None
+            if row is None:
+                row = totals.rows[owner[0], owner[1], work.name, None]
+                row.count += launch.weight
+                row.bypassed = True
+            duration = (work.end - work.start) * launch.weight
+            step = totals.steps[launch.step]
+            step.device[owner] += duration
+            step.kernels[owner] += launch.weight
+            row.device += duration
+            row.kernels += launch.weight
+            if row.kernel_names is None:
+                row.kernel_names = Counter()
+            row.kernel_names[work.name] += duration
+        if charged:
+            busy, idle, exposed = device.device_time(charged, stretches)
+            totals.has_device_work = True
+            totals.busy += busy
+            totals.idle += idle
+            totals.exposed_communication += exposed
