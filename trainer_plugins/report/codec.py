@@ -1,0 +1,177 @@
+"""The bytes of a report file: gzipped strict JSON, checked on the way in."""
+
+import gzip
+import io
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from trainer_plugins.report.format import FORMAT_NAME, FORMAT_VERSION, PHASES, OpRow, ReportData, TimingRow
+
+MAX_BYTES = 256 * 10**6
+"""The most that a report may hold, before and after decompression."""
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_COMPRESSION_LEVEL = 3
+_FLOAT_KEY = "$float"
+# A MessagePack double whose exponent is all ones. Searching for it is far cheaper than visiting every value.
+_PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
+
+
+class ReportError(ValueError):
+    """A report cannot be found or read. The message names the file."""
+
+
+class _Header(msgspec.Struct):
+    format: Any = None
+    version: Any = None
+
+
+def encode(data: ReportData) -> bytes:
+    """A report as the bytes of its file."""
+    sections = {name: _tag_section(value) for name, value in msgspec.structs.asdict(data).items()}
+    return gzip.compress(msgspec.json.encode(sections), _COMPRESSION_LEVEL, mtime=0)
+
+
+def decode(payload: bytes, name: str) -> ReportData:
+    """Read the bytes of a report file, gzipped or not. `name` is what errors call it."""
+    text = _as_utf8(_decompress(payload, name))
+    if not text.strip():
+        raise ReportError(f"{name} is empty.")
+    try:
+        _check_header(text, name)
+        if _FLOAT_KEY.encode() in text:
+            data = msgspec.convert(json.loads(text, object_hook=_untag), ReportData, str_keys=True)
+        else:
+            data = msgspec.json.decode(text, type=ReportData)
+    except ReportError:
+        raise
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        if FORMAT_NAME.encode() not in text:
+            raise _foreign(text, name) from None
+        raise ReportError(f"{name} is cut off or damaged: {error}.") from None
+    if (flaw := next(_flaws(data), None)) is not None:
+        raise ReportError(f"{name} is damaged: {flaw}.")
+    return data
+
+
+def peek_step(start: bytes) -> int | None:
+    """The step of the report whose file starts with these bytes, or None if they start something else."""
+    try:
+        if start.startswith(_GZIP_MAGIC):
+            start = zlib.decompressobj(wbits=31).decompress(start, 4096)
+    except zlib.error:
+        return None
+    start = _as_utf8(start)
+    step = re.search(rb'"step"\s*:\s*(\d{1,18})', start)
+    return int(step[1]) if step and FORMAT_NAME.encode() in start else None
+
+
+def check_size(size: int, name: str) -> None:
+    if size > MAX_BYTES:
+        raise ReportError(f"{name} is too large for a report: the limit is {MAX_BYTES // 10**6} MB, uncompressed.")
+
+
+def _tag_section(section: Any) -> Any:
+    try:
+        if not _PACKED_NON_FINITE.search(msgspec.msgpack.encode(section)):
+            return section
+    except OverflowError:  # MessagePack has no integers past 64 bits.
+        pass
+    return _tag(msgspec.to_builtins(section))
+
+
+def _tag(value: Any) -> Any:
+    """Spell out the floats that JSON lacks, such as the `-inf` of an attention mask."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {_FLOAT_KEY: repr(value)}
+    if isinstance(value, dict):
+        return {key: _tag(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_tag(item) for item in value]
+    return value
+
+
+def _untag(value: dict[str, Any]) -> Any:
+    return float(value[_FLOAT_KEY]) if value.get(_FLOAT_KEY) in ("inf", "-inf", "nan") else value
+
+
+def _decompress(payload: bytes, name: str) -> bytes:
+    check_size(len(payload), name)
+    # Twice, because some web servers and browsers gzip a download again.
+    for _ in range(2):
+        if not payload.startswith(_GZIP_MAGIC):
+            break
+        try:
+            with gzip.GzipFile(fileobj=io.BytesIO(payload)) as file:
+                payload = file.read(MAX_BYTES + 1)
+        except EOFError:
+            raise ReportError(f"{name} is cut off: its compressed data ends early. Copy it again.") from None
+        except (OSError, zlib.error) as error:
+            raise ReportError(f"{name} is damaged: {error}.") from None
+        check_size(len(payload), name)
+    return payload
+
+
+def _as_utf8(text: bytes) -> bytes:
+    """Undo what editors and PowerShell do to a gunzipped report: a byte-order mark, or UTF-16."""
+    encoding = json.detect_encoding(text)
+    return text if encoding == "utf-8" else text.decode(encoding, "replace").encode()
+
+
+def _check_header(text: bytes, name: str) -> None:
+    header = msgspec.json.decode(text, type=_Header)
+    if header.format != FORMAT_NAME:
+        raise _foreign(text, name)
+    if type(header.version) is not int or header.version < 1:
+        raise ReportError(f"{name} is damaged: it has no valid format version.")
+    if header.version > FORMAT_VERSION:
+        raise ReportError(
+            f"{name} has format version {header.version}, newer than version {FORMAT_VERSION} that this "
+            "trainer-plugins reads. Upgrade trainer-plugins."
+        )
+
+
+def _foreign(text: bytes, name: str) -> ReportError:
+    advice = " It looks like a profiler trace: convert it with `trainer-plugins import`."
+    return ReportError(f"{name} is not a trainer-plugins report.{advice if b'traceEvents' in text else ''}")
+
+
+def _flaws(data: ReportData) -> Iterator[str]:
+    """References that lead nowhere. The tables trust these, so they are checked once, here."""
+    names: set[str] = set()
+    for layer in data.layers:
+        if layer.name in names:
+            yield f"layer {layer.name!r} is listed twice"
+        if layer.parent is not None and layer.parent not in names:
+            yield f"the parent {layer.parent!r} of layer {layer.name!r} is missing"
+        names.add(layer.name)
+
+    calls: list[OpRow | TimingRow] = [*data.ops, *data.timings]
+    owners = {(cell.layer, cell.phase) for cell in data.cells}
+    if len(owners) < len(data.cells):
+        yield "a layer has two rows for one phase"
+    owners.update((row.layer, row.phase) for row in calls)
+    for name in {name for name, _ in owners}.union(row.layer for row in data.memory.rows) - names:
+        yield f"a row belongs to the unlisted layer {name!r}"
+    for phase in {phase for _, phase in owners}.difference(PHASES):
+        yield f"a row has the unknown phase {phase!r}"
+
+    for what, indexes, table in (
+        ("signature", {row.signature for row in calls}, data.signatures),
+        ("source line", {row.source for row in data.ops} - {-1}, data.sources),
+        ("kernel name", {index for row in data.timings for index in row.kernel_names}, data.kernel_names),
+    ):
+        yield from (
+            f"a row refers to {what} {index} of {len(table)}" for index in indexes if not 0 <= index < len(table)
+        )
+
+    if data.world_size < 1:
+        yield f"it has {data.world_size} ranks"
+    if not 0 <= data.timed_steps <= 10**6:
+        yield f"it has {data.timed_steps} timed steps"

@@ -1,0 +1,148 @@
+"""A capture as a few dozen scalars, for TensorBoard, W&B and MLflow."""
+
+import io
+import math
+import re
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from trainer_plugins.report import tables
+from trainer_plugins.report.folding import pattern
+from trainer_plugins.report.format import BACKWARD, FORWARD, MODEL, OPTIMIZER, PHASES, RECOMPUTE
+from trainer_plugins.report.report import Report
+from trainer_plugins.report.tables import Row
+
+MAIN_LAYERS = 5
+
+_Scalars = Iterator[tuple[str, float | None]]
+_COMPUTE_PHASES = (FORWARD, BACKWARD, RECOMPUTE)
+_MAX_NAME = 100  # MLflow takes 250 characters a key.
+
+
+def scalars(report: Report, depth: int | None = None) -> dict[str, float]:
+    """Tags and values for the step, its phases and its main layers, or all layers down to `depth`.
+
+    What was not measured has no tag.
+    """
+    rows: dict[str, dict[str, Row]] = defaultdict(dict)
+    for row in report.layers():
+        rows[row["layer"]][row["phase"]] = row
+    children: dict[str | None, list[str]] = defaultdict(list)
+    for layer in report.data.layers:
+        if layer.name in rows:
+            children[layer.parent].append(layer.name)
+    names = _main_layers(report, children) if depth is None else _layers_to_depth(children, depth)
+    found = [*_step(report), *_phases(report), *_layers(report, {name: rows[name] for name in names})]
+    return {f"layers/{tag}": float(value) for tag, value in found if value is not None and math.isfinite(value)}
+
+
+def write_run(log_dir: str, step: int, scalars: Mapping[str, float]) -> None:
+    """Add scalars to the TensorBoard run in `log_dir`, as an event file of their own."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    from trainer_plugins.report.storage import join_url, write_file
+
+    now = time.time()
+    summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
+    # `EventFileWriter` would start a thread, and import TensorFlow where that is installed.
+    buffer = io.BytesIO()
+    writer = RecordWriter(buffer)
+    writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
+    writer.write(Event(wall_time=now, step=step, summary=summary).SerializeToString())
+    # TensorBoard reads a run's files in the order of their names.
+    write_file(join_url(log_dir, f"events.out.tfevents.{now:017.6f}.layers"), buffer.getvalue())
+
+
+def _safe(name: str) -> str:
+    """A tag part that every logger takes. A changed name gets a checksum, so that two never collide."""
+    safe = re.sub(r"[^A-Za-z0-9_.-]|^\.|\.$|(?<=\.)\.", "_", name[-_MAX_NAME:])
+    return name if safe == name else f"{safe}-{zlib.crc32(name.encode(errors='replace')):08x}"
+
+
+def _work(report: Report, rows: list[Row], metrics: list[str]) -> _Scalars:
+    for metric in [*metrics, *tables.custom_costs(report.data)]:
+        known = [row[metric] for row in rows if row[metric] is not None]
+        unknown = metric == "flops" and not any(known) and any(row["uncounted"] for row in rows)
+        yield _safe(metric), sum(known) if known and not unknown else None
+
+
+def _step(report: Report) -> _Scalars:
+    totals = report.totals()
+    found = dict(_work(report, [totals], ["ops", "flops"]))
+    found |= {"flops_per_s": report.flops_per_s or None, "mfu": report.mfu or None}
+    if report.uncounted_ops:
+        found["uncounted"] = totals["uncounted"]
+    if report.world_size > 1 and report.data.ranks:
+        for metric in ("step_us", "work_us", "peak_bytes"):
+            values = [value for rank in report.data.ranks.summaries if (value := getattr(rank, metric)) is not None]
+            if values:
+                found |= {f"{metric}_mean": sum(values) / len(values), f"{metric}_max": max(values)}
+    else:
+        found |= {"step_us": report.step_us, "peak_bytes": report.peak_bytes}
+    yield from ((f"step/{name}", value) for name, value in found.items())
+
+
+def _phases(report: Report) -> _Scalars:
+    present = {cell.phase for cell in report.data.cells}
+    for phase in filter(present.__contains__, PHASES):
+        totals = report.totals(phase)
+        found = {report.time_metric: totals[report.time_metric]}
+        if phase in _COMPUTE_PHASES:
+            found |= _work(report, [totals], ["ops", "flops"])
+        elif phase == OPTIMIZER:
+            found["ops"] = totals["ops"]
+        else:  # Waiting for a batch or a rank is host time, even with a device.
+            found["host_us"] = totals["host_us"]
+        if phase == FORWARD:
+            found["retained_bytes"] = totals["retained_bytes"]
+        yield from ((f"phase/{phase}/{name}", value) for name, value in found.items())
+
+
+def _layers(report: Report, layers: dict[str, dict[str, Row]]) -> _Scalars:
+    stats = report.data.ranks.stats if report.world_size > 1 and report.data.ranks else []
+    highest = {(stat.layer, stat.phase, stat.metric): stat.max for stat in stats if stat.layer in layers}
+    for name, rows in layers.items():
+        prefix = f"model/{_safe(name)}"
+        for metric, value in _work(report, list(rows.values()), ["ops", "flops"]):
+            yield f"{prefix}/{metric}", value
+        if FORWARD in rows:
+            yield f"{prefix}/retained_bytes", rows[FORWARD]["retained_bytes"]
+        for phase in filter(rows.__contains__, (FORWARD, BACKWARD)):
+            tag, value = f"{prefix}/{phase}_{report.time_metric}", rows[phase][report.time_metric]
+            if stats and value is not None:
+                yield f"{tag}_mean", value
+                yield f"{tag}_max", highest.get((name, phase, report.time_metric))
+            else:
+                yield tag, value
+
+
+def _layers_to_depth(children: dict[str | None, list[str]], depth: int) -> list[str]:
+    names, level = [], [MODEL]
+    while level and depth > 0:
+        level, depth = [child for name in level for child in children[name]], depth - 1
+        names += level
+    return names
+
+
+def _main_layers(report: Report, children: dict[str | None, list[str]]) -> list[str]:
+    """The model's largest parts. They are chosen by size and never by time, so that each capture picks the same."""
+    modules: dict[str, int] = {}
+    for layer in reversed(report.data.layers):
+        modules[layer.name] = 1 + sum(modules[child] for child in children[layer.name])
+    parameters = {row["layer"]: row["param_bytes"] or 0 for row in report.memory()}
+
+    parts = list(children[MODEL])
+    while parts:
+        largest = max(parts, key=modules.__getitem__)
+        inner = children[largest]
+        is_stack = len({pattern(name) for name in inner}) == 1 and len(inner) > 1
+        fits = len(parts) + len(inner) - 1 <= MAIN_LAYERS
+        if not inner or 2 * modules[largest] <= sum(modules[name] for name in parts) or (is_stack and not fits):
+            break
+        parts.remove(largest)
+        parts += inner
+    return sorted(parts, key=lambda name: (-modules[name], -parameters[name]))[:MAIN_LAYERS]
