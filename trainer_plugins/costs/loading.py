@@ -17,7 +17,8 @@ def load_cost_modules(names: Iterable[str | os.PathLike[str]]) -> None:
     Raises:
         ValueError: with one line that names the module and the cause. What that module registered is undone.
     """
-    for name in map(os.fspath, [names] if isinstance(names, (str, os.PathLike)) else names):
+    for item in [names] if isinstance(names, str) else names:
+        name = os.fspath(item)
         restore = registry.checkpoint()
         try:
             _load(name)

@@ -49,7 +49,9 @@ def price(op: str, inputs: Inputs, outputs: Outputs) -> Price:
     return Price(values, tuple(notes))
 
 
-def price_quietly(metric: str, op: str, schema: schemas.Schema | None, inputs: Inputs, outputs: Outputs) -> Any:
+def price_quietly(
+    metric: str, op: str, schema: schemas.Schema | None, inputs: Inputs, outputs: Outputs
+) -> Number | None:
     """`flops` or `bytes` alone, with no note: arguments from a trace are incomplete, which is no fault of a formula."""
     if entry := registry.entries_for(op).get(metric):
         return _call_user(entry.function, metric, op, schema, inputs, outputs)[0]
@@ -81,7 +83,7 @@ def _flops(op: str, schema: schemas.Schema | None, inputs: Inputs, outputs: Outp
         return formula(*args, **kwargs, out_val=results[0] if len(results) == 1 else tuple(results))
 
     value, problem = _call_user(adapted, "flops", op, schema, inputs, outputs)
-    return value, _note(formula, "flops", op, "failed") if problem else ""
+    return value, _note(formula, "flops", op, "given to register_flop_formula failed") if problem else ""
 
 
 def _is_default(value: Any, argument: schemas.Argument) -> bool:

@@ -123,8 +123,9 @@ def custom_metrics() -> list[str]:
 
 
 def overridden(op: str) -> set[str]:
-    """The metrics that a user's function supplies for this op."""
-    return set(entries_for(op))
+    """The metrics that a user's function supplies for an overload, or for any overload of a packet."""
+    by_overload = {metric for metric, by_op in _entries.items() if op in map(schemas.packet_name, by_op)}
+    return set(entries_for(op)) | by_overload
 
 
 def entries_for(op: str) -> dict[str, Entry]:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 _BACKENDS = ("CPU", "CUDA", "XPU", "MPS", "CompositeExplicitAutograd")
@@ -43,7 +44,7 @@ def packet_name(op: str) -> str:
 
 def name_of(op: object) -> str | None:
     """The dotted name of one of torch's op objects."""
-    if isinstance(op, torch.library.CustomOpDef):
+    if isinstance(op, CustomOpDef):
         return packet_name(str(op._opoverload))
     if isinstance(op, HigherOrderOperator):
         return f"higher_order.{op.name()}"
@@ -52,9 +53,13 @@ def name_of(op: object) -> str | None:
 
 def find_op(name: str) -> Any:
     """The overload, packet or higher-order op of that name, or None if this process has not defined it."""
+    parts = name.split(".")
+    # torch.ops makes a lasting namespace of any name it is asked for, so a kernel's or a marker's must not reach it.
+    if len(parts) < 2 or not all(part.isidentifier() for part in parts):
+        return None
     found: Any = torch.ops
     try:
-        for part in name.split("."):
+        for part in parts:
             found = getattr(found, part)
     except (AttributeError, RuntimeError):
         return None
@@ -144,7 +149,7 @@ def _read_argument(argument: Any) -> Argument:
     written = argument.alias_info is not None and argument.alias_info.is_write
     return Argument(
         name=argument.name,
-        type=kind.replace("Optional[Tensor]", "Tensor") if not optional else kind[len("Optional[") : -1],
+        type=(kind[len("Optional[") : -1] if optional else kind).replace("Optional[Tensor]", "Tensor"),
         optional=optional,
         keyword=argument.kwarg_only,
         written=written,

@@ -1,7 +1,7 @@
 """Works out an op's outputs, which the profiler does not record, from its arguments.
 
-The ops that fill most of a training step have a rule here. The rest run on the meta device, which is slower by two
-orders of magnitude, so those results are cached.
+The ops that fill most of a training step have a rule here. The rest run on the meta device, whose kernels are mostly
+Python and slow, so those results are cached.
 """
 
 import warnings
@@ -207,8 +207,13 @@ def _layer_norm(inputs: Inputs) -> Outputs:
 
 def _batch_norm(inputs: Inputs) -> Outputs:
     source = inputs["input"]
-    statistic = _like(inputs["weight"] or source, source["shape"][1:2])
+    statistic = _like(inputs["weight"] or source, [0] if inputs["training"] is False else source["shape"][1:2])
     return [_like(source), statistic, statistic]
+
+
+def _group_norm(inputs: Inputs) -> Outputs:
+    statistic = _like(inputs["input"], [int(inputs["N"]), int(inputs["group"])])
+    return [_like(inputs["input"]), statistic, statistic]
 
 
 def _norm_backward(inputs: Inputs) -> Outputs:
@@ -290,6 +295,7 @@ _RULES: dict[str, Rule] = {
     "aten.embedding_dense_backward": _embedding_backward,
     "aten.gather": lambda inputs: [_like(inputs["self"], inputs["index"]["shape"])],
     "aten.native_dropout": lambda inputs: [_like(inputs["input"]), _like(inputs["input"], dtype="bool")],
+    "aten.native_group_norm": _group_norm,
     "aten.native_layer_norm": _layer_norm,
     "aten.nll_loss_forward": _loss,
     "mkl._mkl_linear": _linear("X", "ORI_W"),

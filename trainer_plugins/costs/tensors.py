@@ -99,7 +99,7 @@ def matrix_bytes(tensor: Tensor) -> float:
 
 
 def broadcast(*shapes: list[int]) -> list[int]:
-    result = list(max(shapes, key=len))
+    result = [1] * max(map(len, shapes))
     for shape in shapes:
         for dim in range(-len(shape), 0):
             if result[dim] == 1:

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any
 
 from trainer_plugins.costs import registry, schemas
-from trainer_plugins.costs.flops import FORMULAS
 from trainer_plugins.costs.pricing import Number, price_quietly
 from trainer_plugins.costs.schemas import Argument, Schema
 from trainer_plugins.costs.shapes import infer_outputs
@@ -25,6 +24,7 @@ _ENUMS = {
     "MemoryFormat": dict(enumerate(("contiguous_format", "preserve_format", "channels_last", "channels_last_3d"))),
 }
 _TENSOR_TYPES = ("Tensor", "List[Tensor]")
+_OPERANDS = 2
 _WRAPPED_NUMBERS = ("float64", "int64")
 
 
@@ -58,11 +58,8 @@ def _price_overload(schema: Schema, args: list[Any]) -> TracedPrice:
     overridden = registry.entries_for(op)
     if moves_nothing(op, schema) and not overridden:
         return TracedPrice(inputs, price_quietly("flops", op, schema, filled, []), 0)
-    complete = _has_all_tensors(schema, filled)
-    outputs = infer_outputs(schema, filled) if complete else None
-    flops = None
-    if complete or schemas.packet_name(op) not in FORMULAS:
-        flops = price_quietly("flops", op, schema, filled, outputs or [])
+    outputs = infer_outputs(schema, filled) if _has_all_tensors(schema, filled) else None
+    flops = price_quietly("flops", op, schema, filled, outputs or [])
     moved = None
     if "bytes" in overridden:
         moved = price_quietly("bytes", op, schema, filled, outputs or [])
@@ -72,15 +69,16 @@ def _price_overload(schema: Schema, args: list[Any]) -> TracedPrice:
 
 
 def _has_all_tensors(schema: Schema, inputs: Inputs) -> bool:
-    """Old traces show nothing of a tensor list, and no op is called with an empty one as its first argument."""
     for position, argument in enumerate(schema.arguments):
-        if argument.type in _TENSOR_TYPES and not argument.optional:
-            value = inputs[argument.name]
-            if value is None and argument.name in ("philox_seed", "philox_offset", "cum_seq_q", "cum_seq_k"):
-                # Attention's backward is passed undefined tensors for these.
-                continue
-            if value is None or (value == [] and (position == 0 or argument.name == "indices")):
-                return False
+        value = inputs[argument.name]
+        if argument.optional:
+            continue
+        # Past its operands, an op may be passed undefined tensors, as attention's backward is for its offsets.
+        if argument.type == "Tensor" and value is None and position < _OPERANDS:
+            return False
+        # Old traces show nothing of a tensor list. An optimizer's later lists can really be empty.
+        if argument.type == "List[Tensor]" and (value is None or (value == [] and position < _OPERANDS)):
+            return False
     return True
 
 

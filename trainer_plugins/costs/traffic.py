@@ -139,7 +139,9 @@ def _picks_targets(inputs: Inputs, outputs: Outputs) -> dict[str, float]:
 def _scatters(accumulates: bool) -> Exceptions:
     def exceptions(inputs: Inputs, outputs: Outputs) -> dict[str, float]:
         passes = 2 if accumulates or inputs.get("reduce") or inputs.get("accumulate") else 1
-        return {"self": passes * _some(inputs["self"], numel(inputs["index"]))}
+        places = numel(inputs["index"])
+        source = {"src": _some(inputs["src"], places)} if inputs.get("src") else {}
+        return {"self": passes * _some(inputs["self"], places), **source}
 
     return exceptions
 
@@ -157,9 +159,8 @@ def _puts(inputs: Inputs, outputs: Outputs) -> dict[str, float]:
     target, indices = inputs["self"], inputs["indices"]
     given = [index for index in indices if index is not None]
     if any(index["dtype"] in ("bool", "uint8") for index in given):
-        if numel(inputs["values"]) == 1 or len(inputs["values"]["shape"]) <= len(target["shape"]) - sum(
-            len(index["shape"]) for index in given
-        ):
+        unindexed_dims = len(target["shape"]) - sum(len(index["shape"]) for index in given)
+        if numel(inputs["values"]) == 1 or len(inputs["values"]["shape"]) <= unindexed_dims:
             raise Underivable("the number of places written is the mask's contents")
         elements = numel(inputs["values"])
     else:

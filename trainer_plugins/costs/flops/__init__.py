@@ -1,13 +1,10 @@
 """Built-in FLOP counts. Each formula returns multiply-adds, and `count_flops` turns those into FLOPs."""
 
-from collections.abc import Callable
-
 from trainer_plugins.costs.flops import attention, convolution, linalg, matmul, recurrent
 from trainer_plugins.costs.flops.classes import does_no_matmul, names_a_product
+from trainer_plugins.costs.flops.matmul import Formula
 from trainer_plugins.costs.schemas import packet_name
 from trainer_plugins.costs.tensors import Inputs, Outputs, tensors_in
-
-Formula = Callable[[Inputs, Outputs], int]
 
 _PRODUCTS: dict[str, Formula] = matmul.FORMULAS | convolution.FORMULAS | attention.FORMULAS | recurrent.FORMULAS
 FORMULAS: dict[str, Formula] = _PRODUCTS | linalg.FORMULAS

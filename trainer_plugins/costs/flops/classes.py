@@ -25,7 +25,7 @@ _OTHER_ARITHMETIC = _words(
 # These only share a word with the above: they interpolate, repack weights, or finish a cell whose products ran before.
 _LOOKALIKE = _words(
     r"upsample|reorder|prepack|pack|flatten_weight|thnn_(?:fused|differentiable)|r?fftfreq|i?fftshift|lu_unpack"
-    r"|linalg_(?:vector_norm|cross|check_errors|diagonal|vander|_powsum)"
+    r"|slice_inverse|linalg_(?:vector_norm|cross|check_errors|diagonal|vander|_powsum)"
 )
 _LIBRARIES_WITHOUT_MATMUL = frozenset(
     {

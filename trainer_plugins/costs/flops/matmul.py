@@ -78,6 +78,8 @@ def _sampled(inputs: Inputs, outputs: Outputs) -> int:
 
 
 def _foreach(inputs: Inputs, outputs: Outputs) -> int:
+    if not inputs["self"]:
+        raise Underivable("the trace holds no shapes for the lists")
     return sum(product(left, right) for left, right in zip(inputs["self"], inputs["mat2"], strict=True))
 
 
@@ -166,6 +168,8 @@ FORMULAS: dict[str, Formula] = {
     "symm_mem._async_input_mm": _product_of("a", "b"),
     "torch_nn._linear_cross_entropy_batch_chunked": _chunked_cross_entropy,
     "torch_nn._linear_cross_entropy_batch_chunked_no_reduction": _chunked_cross_entropy,
-    "torch_nn._linear_cross_entropy_batch_chunked_no_reduction_backward": _chunked_cross_entropy,
     "transformers.grouped_mm_fallback": _grouped("input", "weight"),
+    "transformers.grouped_mm_fallback_backward": lambda inputs, outputs: (
+        2 * _grouped("input", "weight")(inputs, outputs)
+    ),
 }

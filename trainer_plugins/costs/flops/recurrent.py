@@ -7,7 +7,7 @@ the activations', less what nobody asked for: the first layer's input, and the i
 from math import prod
 
 from trainer_plugins.costs.flops.matmul import Formula
-from trainer_plugins.costs.tensors import Inputs, Outputs, Tensor, numel
+from trainer_plugins.costs.tensors import Inputs, Outputs, Tensor, Underivable, numel
 
 
 def _tokens(inputs: Inputs) -> int:
@@ -25,7 +25,7 @@ def _stack(weights: str) -> Formula:
 
 def _listed(weights: list[Tensor]) -> list[Tensor]:
     if not weights:
-        raise LookupError("the trace holds no shapes for the list of weights")
+        raise Underivable("the trace holds no shapes for the list of weights")
     return weights
 
 
