@@ -92,6 +92,9 @@ def has_kernel(name: str, key: str) -> bool:
 
 def decomposes(name: str) -> bool:
     """Whether this overload turns into other ops above dispatch modes. A backend's own kernel prevents that."""
+    if name.startswith("profiler."):
+        # torch 2.9 registers these as composite, yet modes see them.
+        return False
     return has_kernel(name, "CompositeImplicitAutograd") and not any(has_kernel(name, key) for key in _BACKENDS)
 
 
