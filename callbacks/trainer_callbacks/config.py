@@ -1,0 +1,89 @@
+"""Reads options from a YAML or JSON file, or from one line of text."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainer_plugins.options import OptionError, check_options
+
+MAX_FILE_BYTES = 1_000_000
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    """The checked options in a file."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            payload = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise OptionError(f"Could not read {path}: {error.strerror}.") from None
+    if len(payload) > MAX_FILE_BYTES:
+        raise OptionError(f"{path} is larger than 1 MB, so it is not a file of options.")
+    try:
+        return parse_mapping(_decode(payload))
+    except OptionError as error:
+        raise OptionError(f"{path}: {error}") from None
+
+
+def parse_mapping(text: str) -> dict[str, Any]:
+    """The checked options in a YAML or JSON mapping."""
+    try:
+        pairs = _load_pairs(text)
+    except yaml.MarkedYAMLError as error:
+        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise OptionError(f"Not valid YAML{line}: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError):
+        raise OptionError("Not valid YAML.") from None
+    return _check_pairs(pairs)
+
+
+def parse_assignments(text: str) -> dict[str, Any]:
+    """The checked options in text such as `steps=10,500 window=2`."""
+    before, *parts = re.split(r"(?:^|[\s,;]+)([A-Za-z][\w-]*)\s*=", text)
+    if before.strip():
+        raise OptionError(f"Expected name=value, not {before.strip()!r}.")
+    return _check_pairs(list(zip(parts[::2], parts[1::2], strict=True)))
+
+
+def _decode(payload: bytes) -> str:
+    if payload.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return payload.decode("utf-16", errors="replace")
+    try:
+        return payload.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return payload.decode("cp1252", errors="replace")
+
+
+def _load_pairs(text: str) -> list[tuple[str, Any]]:
+    """The entries of the top mapping, repeats included.
+
+    Values stay text, because YAML's own numbers read 10:20 as 620 and 010 as 8.
+    """
+    if text.lstrip().startswith("{"):
+        try:
+            # YAML refuses the tabs that JSON may be indented with.
+            return list(json.loads(text, object_pairs_hook=tuple))
+        except ValueError:
+            pass
+    loader = yaml.BaseLoader(re.sub(r"[ \t]+(?=[\r\n]|\Z)", "", text.replace("\u00a0", " ").replace(":\t", ": ")))
+    root = loader.get_single_node()
+    if root is None or root.value == "":
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise OptionError("Expected one option a line, such as `steps: [10, 500]`.")
+    return list(loader.construct_pairs(root, deep=True))  # type: ignore[no-untyped-call]
+
+
+def _check_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    given = {}
+    for key, value in pairs:
+        if not isinstance(key, str):
+            raise OptionError("The name of an option must be a word.")
+        name = key.strip().lower().replace("-", "_")
+        if name in given:
+            raise OptionError(f"Option {name!r} is given twice. Keep one.")
+        given[name] = value
+    return check_options(given)

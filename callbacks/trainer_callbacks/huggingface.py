@@ -1,0 +1,226 @@
+"""The callback for the Hugging Face Trainer, and its switches. Importing this makes `report_to="layers"` work."""
+
+import copy
+import inspect
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from trainer_callbacks.base import ProfilingCallback, own_run
+from trainer_callbacks.guard import Guard, guard, unguard
+from trainer_plugins.options import MEANINGS, OptionError, Options, as_flag, check_options, parse_options
+
+try:
+    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+    from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, TensorBoardCallback
+except ModuleNotFoundError as error:
+    raise ImportError("This callback needs transformers: pip install 'trainer-plugins[huggingface]'") from error
+
+__all__ = ["LayerProfilerArguments", "LayerProfilerCallback"]
+
+_INTEGRATION = "layers"
+
+
+class LayerProfilerCallback(ProfilingCallback, TrainerCallback):
+    """Records what every layer costs, forward and backward, at the chosen steps of `Trainer.train`."""
+
+    _postponed: Options | None = None
+    _loggers_closed = False
+    _micro_batches = 0
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        # The Trainer has no hook for exceptions.
+        if trainer := _calling_trainer():
+            guard(trainer, "_inner_training_loop", _on_error)
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        trainer = _calling_trainer()
+        callbacks = trainer.callback_handler.callbacks if trainer else []
+        if callbacks.count(self) > 1:
+            # Listed twice, we would hear every event twice.
+            repeats = [index for index, callback in enumerate(callbacks) if callback is self][1:]
+            trainer.callback_handler.callbacks = [each for index, each in enumerate(callbacks) if index not in repeats]
+        self._postponed = self._elect(callbacks, args.options() if isinstance(args, LayerProfilerArguments) else {})
+        # A TensorBoardCallback that comes after us has not chosen its folder yet.
+        boards = [callback for callback in callbacks if isinstance(callback, TensorBoardCallback)]
+        if not state.is_world_process_zero or all(board.tb_writer for board in boards):
+            self._start_postponed()
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._start_postponed()
+        if self._profiler:
+            self._profiler.resume()
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        # An epoch that ends between two micro-batches leaves its step, and its gradients, to the next one.
+        if self._profiler and not self._profiler.in_step:
+            self._micro_batches = 1
+            self._profiler.begin_step(state.global_step)
+
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self._micro_batches += 1
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self._profiler and self._profiler.in_step:
+            self._profiler.end_step(self._micro_batches)
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        if self._profiler:
+            self._profiler.pause()
+
+    def on_log(self, *_: Any, logs: dict[str, Any] | None = None, **__: Any) -> None:
+        # The run's summary is the last event before the loggers close, which they do ahead of our `on_train_end`.
+        if logs and "train_runtime" in logs:
+            self._finish("training ended")
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._loggers_closed = True
+        self._finish("training ended")
+
+    def _finish(self, cause: BaseException | str, *, quiet: bool = False) -> None:
+        if self._profiler and (trainer := _calling_trainer()):
+            unguard(trainer, "_run_epoch")
+        super()._finish(cause, quiet=quiet)
+
+    def _start_postponed(self) -> None:
+        options, self._postponed = self._postponed, None
+        if options:
+            self._start(options, self._attach)
+
+    def _attach(self, options: Options) -> None:
+        trainer = _calling_trainer()
+        if trainer is None:
+            raise LookupError("the callback was not called by a transformers.Trainer")
+        self._loggers_closed = False
+        writers = _writers(trainer)
+        log_dir = str(writers[0].get_logdir()) if writers else own_run(trainer.args.output_dir)
+        profiler = self._open(trainer.model, options, partial(self._log_scalars, trainer), log_dir)
+
+        # `add_callback` comes too late for `on_init_end`, and the loop is running by now. Version 5 calls each epoch
+        # as a method; before it, the best that can be guarded is each call that the loop makes.
+        unguarded = not isinstance(vars(trainer).get("_inner_training_loop"), Guard)
+        profiler.watch(trainer, "get_batch_samples", phase="data", guard=unguarded)
+        profiler.watch(trainer.accelerator, "clip_grad_norm_", phase="optimizer", guard=unguarded)
+        for method in ("evaluate", "predict", "_save_checkpoint", "save_model"):
+            profiler.watch(trainer, method, pause=True)
+        if unguarded:
+            guard(trainer, "_run_epoch", _on_error)
+            profiler.watch(trainer, "training_step", guard=True)
+            profiler.watch(trainer, "_maybe_log_save_evaluate", guard=True)
+            profiler.watch(trainer.callback_handler, "call_event", guard=True)
+            profiler.watch(trainer.optimizer, "step", guard=True)
+
+    def _log_scalars(self, trainer: Any, step: int, scalars: dict[str, float]) -> bool:
+        """Hand scalars to each integration. `Trainer.log` would swallow the next loss line and grow checkpoints."""
+        if self._loggers_closed:
+            return False
+        writers = _writers(trainer)
+        for writer in writers:
+            for tag, value in scalars.items():
+                writer.add_scalar(tag, value, step)
+            writer.flush()
+        state = copy.copy(trainer.state)
+        state.global_step = step
+        integrations = tuple(kind for kind in INTEGRATION_TO_CALLBACK.values() if isinstance(kind, type))
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, integrations) and not isinstance(
+                callback, (TensorBoardCallback, ProfilingCallback)
+            ):
+                control: TrainerControl = copy.copy(trainer.control)
+                callback.on_log(trainer.args, state, control, logs=dict(scalars), model=trainer.model)
+        return bool(writers)
+
+
+class SwitchedOnCallback(LayerProfilerCallback):
+    """The callback that `trainer-plugins run` adds. The Trainer would warn about a second one of the same class."""
+
+
+def _calling_trainer() -> Any:
+    """Callbacks are not handed their Trainer, but it is always on the call stack."""
+    # At the top of the module this would be circular: `trainer-plugins run` imports us while the Trainer loads.
+    from transformers import Trainer
+
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), Trainer):
+            return owner
+    return None
+
+
+def _writers(trainer: Any) -> list[Any]:
+    boards = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, TensorBoardCallback)]
+    return [board.tb_writer for board in boards if board.tb_writer is not None]
+
+
+def _on_error(trainer: Any, error: BaseException) -> None:
+    from accelerate.utils.memory import should_reduce_batch_size
+
+    retries = trainer.args.auto_find_batch_size and should_reduce_batch_size(error)
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, LayerProfilerCallback):
+            callback._finish(error, quiet=retries)
+
+
+def _argument(meaning: str, **argparse_settings: Any) -> Any:
+    return field(default=None, metadata={"help": meaning, **argparse_settings})
+
+
+def _flag(meaning: str) -> Any:
+    return _argument(meaning, nargs="?", const=True)
+
+
+@dataclass
+class LayerProfilerArguments:
+    """The options for `HfArgumentParser`: `profile_layers: true`, `profile_layers_steps: [10, 500]` and so on.
+
+    Parse it beside `TrainingArguments` and give `callbacks()` to the Trainer. Or inherit from both, this one first,
+    and the Trainer adds the callback itself.
+    """
+
+    profile_layers: bool | None = _flag("Profile each layer. On by default if another profile_layers option is set.")
+    profile_layers_steps: list[str] | None = _argument(MEANINGS["steps"])
+    profile_layers_every: str | None = _argument(MEANINGS["every"])
+    profile_layers_window: str | None = _argument(MEANINGS["window"])
+    profile_layers_log_dir: str | None = _argument(MEANINGS["log_dir"])
+    profile_layers_timeout: str | None = _argument(MEANINGS["timeout"])
+    profile_layers_inside_compiled: bool | None = _flag(MEANINGS["inside_compiled"])
+    profile_layers_costs: list[str] | None = _argument(MEANINGS["costs"])
+    profile_layers_count: bool | None = _flag(MEANINGS["count"])
+    profile_layers_strict: bool | None = _flag(MEANINGS["strict"])
+    profile_layers_scalar_depth: str | None = _argument(MEANINGS["scalar_depth"])
+    profile_layers_memory_limit: str | None = _argument(MEANINGS["memory_limit"])
+    profile_layers_keep_ranks: bool | None = _flag(MEANINGS["keep_ranks"])
+    profile_layers_export_trace: bool | None = _flag(MEANINGS["export_trace"])
+    profile_layers_counters: bool | None = _flag(MEANINGS["counters"])
+    profile_layers_peak_flops: str | None = _argument(MEANINGS["peak_flops"])
+
+    def __post_init__(self) -> None:
+        options = self.options()
+        if self.profile_layers is None:
+            self.profile_layers = bool(options)
+        elif isinstance(self.profile_layers, (list, dict)) or (flag := as_flag(self.profile_layers)) is None:
+            raise OptionError(
+                f"profile_layers must be true or false, not {self.profile_layers!r}. Steps go in profile_layers_steps."
+            )
+        else:
+            self.profile_layers = flag
+        if self.profile_layers:
+            parse_options(**options)
+        if isinstance(self, TrainingArguments):
+            super().__post_init__()  # type: ignore[misc]
+            if self.profile_layers and _INTEGRATION not in (report_to := self.report_to or []):
+                self.report_to = [*report_to, _INTEGRATION]
+
+    def options(self) -> dict[str, Any]:
+        """The options that are set, checked, under their usual names."""
+        try:
+            return check_options({name: getattr(self, f"profile_layers_{name}") for name in MEANINGS})
+        except OptionError as error:
+            raise OptionError(str(error).replace("Option ", "Option profile_layers_", 1)) from None
+
+    def callbacks(self) -> list[TrainerCallback]:
+        """What to give the Trainer: the callback if profiling is on, else nothing."""
+        return [LayerProfilerCallback(**self.options())] if self.profile_layers else []
+
+
+INTEGRATION_TO_CALLBACK[_INTEGRATION] = LayerProfilerCallback

@@ -1,0 +1,126 @@
+"""The callback for Lightning, under either of its names: `lightning.pytorch` and `pytorch_lightning`."""
+
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from trainer_callbacks.base import ProfilingCallback, own_run
+from trainer_callbacks.guard import guard
+from trainer_callbacks.lightning_steps import StepCounter
+from trainer_plugins.options import Options
+
+__all__ = ["LayerProfilerCallback"]
+
+
+def _installed_packages() -> list[ModuleType]:
+    packages, errors = [], []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            packages.append(import_module(name))
+        except Exception as error:  # A broken copy of the one that is not in use must not matter.
+            errors.append(error)
+    if not packages:
+        raise ImportError("This callback needs Lightning: pip install 'trainer-plugins[lightning]'") from errors[0]
+    return packages
+
+
+_PACKAGES = _installed_packages()
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+    from lightning.pytorch import LightningModule, Trainer
+else:
+
+    class _Callback(*(package.Callback for package in _PACKAGES)):
+        """A callback of each package that is installed: they accept only their own."""
+
+
+class LayerProfilerCallback(ProfilingCallback, _Callback):
+    """Records what every layer costs, forward and backward, at the chosen steps of `Trainer.fit`."""
+
+    _steps: StepCounter | None = None
+
+    @property
+    def state_key(self) -> str:
+        # With two base classes, one package takes `state_dict` for overridden, and refuses two callbacks with one key.
+        return f"{type(self).__qualname__}[{id(self):x}]"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_steps": None}
+
+    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if options := self._elect(trainer.callbacks, {}):  # type: ignore[attr-defined]
+            self._start(options, partial(self._attach, trainer, pl_module))
+
+    def on_train_batch_start(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
+        if (profiler := self._profiler) and self._steps:
+            with profiler.contained("following Lightning's steps"):
+                self._steps.start_batch(profiler)
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if (profiler := self._profiler) and self._steps:
+            with profiler.contained("following Lightning's steps"):
+                self._steps.end_batch(profiler)
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        if self._profiler:
+            self._profiler.resume()
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        # A batch that a hook ends with -1 or StopIteration gets no `on_train_batch_end`. Unless it reached the
+        # optimizer, its step goes on in the next epoch, as its gradients do.
+        if (profiler := self._profiler) and self._steps:
+            with profiler.contained("following Lightning's steps"):
+                self._steps.leave_epoch(profiler)
+            profiler.pause()
+
+    def on_train_end(self, *_: Any) -> None:
+        self._finish("training ended")
+
+    def on_fit_end(self, *_: Any) -> None:
+        # A fit with no batch left to train never reaches `on_train_end`.
+        self._finish("training ended")
+
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        self._finish(exception)
+
+    def _finish(self, cause: BaseException | str, *, quiet: bool = False) -> None:
+        self._steps = None
+        super()._finish(cause, quiet=quiet)
+
+    def _attach(self, trainer: Any, module: "LightningModule", options: Options) -> None:
+        package = next(package for package in _PACKAGES if isinstance(trainer, package.Trainer))
+        boards = [logger for logger in trainer.loggers if isinstance(logger, package.loggers.TensorBoardLogger)]
+        self._steps = steps = StepCounter(trainer)
+
+        def log_scalars(step: int, scalars: dict[str, float]) -> bool:
+            for logger in trainer.loggers:
+                logger.log_metrics(dict(scalars), step=steps.logger_step(step))
+                logger.save()
+            return bool(boards)
+
+        # `trainer.log_dir` is a collective, and knows only the first logger.
+        log_dir = boards[0].log_dir if boards else own_run(trainer.default_root_dir)
+        profiler = self._open(module, options, log_scalars, log_dir)
+
+        loop = trainer.fit_loop.epoch_loop
+        fetcher = import_module(f"{package.__name__}.loops.fetchers")._DataFetcher
+        profiler.watch(fetcher, "__iter__", phase="data")
+        profiler.watch(fetcher, "__next__", phase="data")
+        profiler.watch(trainer.strategy, "batch_to_device", phase="data")
+        profiler.watch(trainer.strategy, "training_step", layer="")
+        profiler.watch(trainer.precision_plugin, "clip_gradients", phase="optimizer")
+        profiler.watch(loop.automatic_optimization, "run", guard=True)
+        profiler.watch(loop.manual_optimization, "run", guard=True)
+        profiler.watch(loop.val_loop, "run", pause=True)
+        profiler.watch(trainer, "save_checkpoint", pause=True)
+        if isinstance(trainer.strategy.launcher, package.strategies.launchers._MultiProcessingLauncher):
+            # Under ddp_spawn and ddp_fork, `on_exception` fires only in the parent.
+            guard(trainer, "_run_stage", _on_error)
+
+
+def _on_error(trainer: Any, error: BaseException) -> None:
+    for callback in trainer.callbacks:
+        if isinstance(callback, LayerProfilerCallback):
+            callback._finish(error)

@@ -1,0 +1,78 @@
+"""Gives every Hugging Face Trainer the callback, in each Python that `trainer-plugins run` leads to.
+
+Python imports this file at start-up because its folder is on PYTHONPATH. That Python may be any version, from any
+environment, and may never train. So this uses only the standard library until the script imports a trainer.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+_HUGGINGFACE = "transformers.trainer"
+_TRAINERS = (_HUGGINGFACE, "lightning.pytorch", "pytorch_lightning")
+
+
+def _switch_on(trainer: ModuleType) -> None:
+    try:
+        # Lightning finds us by an entry point; for it, this import only shows that we are installed.
+        from trainer_callbacks.switch import is_on
+
+        if trainer.__name__ == _HUGGINGFACE and is_on():
+            from trainer_callbacks.huggingface import SwitchedOnCallback
+
+            trainer.DEFAULT_CALLBACKS.append(SwitchedOnCallback)
+    except Exception as error:
+        print(
+            f"Layers will not be profiled: trainer-plugins did not load in {sys.executable} ({error!r}). "
+            "Install it in that environment.",
+            file=sys.stderr,
+        )
+
+
+class _TrainerFinder:
+    """Lets the other finders find a trainer's module, and runs `_switch_on` once it has loaded."""
+
+    def __init__(self) -> None:
+        self._searching: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in _TRAINERS or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching.discard(name)
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == name:
+                _switch_on(module)
+
+        spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+def _run_hidden_sitecustomize() -> None:
+    """Python imports only the first `sitecustomize` on its path, and this one may hide the user's or the system's."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    folders = [os.path.abspath(folder) for folder in sys.path]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", folders[folders.index(here) + 1 :])
+    if spec is not None and spec.loader is not None:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _TrainerFinder())
+    _run_hidden_sitecustomize()

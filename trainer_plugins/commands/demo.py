@@ -1,0 +1,90 @@
+"""`trainer-plugins demo`: profile a small GPT-J under the Hugging Face Trainer, offline."""
+
+import shlex
+import tempfile
+from datetime import datetime
+from importlib.util import find_spec
+from pydoc_data.topics import topics
+from typing import Annotated
+
+import typer
+
+from trainer_plugins.options import check_options
+from trainer_plugins.report.report import Report
+
+_SEQUENCE_LENGTH = 128
+_CAPTURED_STEPS = (5, 15)
+_STEPS = 20
+
+
+def command(
+    log_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where the run goes.", show_default="a new folder under runs/")
+    ] = None,
+) -> None:
+    """Train a small GPT-J on Python's own documentation, and print what each layer costs."""
+    import fsspec
+
+    if missing := [name for name in ("transformers", "accelerate") if find_spec(name) is None]:
+        raise ImportError(f"The demo needs {' and '.join(missing)}: pip install 'trainer-plugins[huggingface]'")
+    run = check_options({"log_dir": log_dir}).get("log_dir", f"runs/demo_{datetime.now():%Y-%m-%d_%H-%M-%S}")
+    filesystem, path = fsspec.url_to_fs(run)
+    filesystem.makedirs(path, exist_ok=True)
+
+    print(f"Training a 4-block GPT-J for {_STEPS} steps, byte by byte, on Python's documentation.", flush=True)
+    report = _train(run)
+    if report is None:
+        raise ValueError("The demo made no report. The warning above says why.")
+    print(f"\n{report}\n")
+    print(f"See it in TensorBoard, under Layers and Scalars:\n  tensorboard --logdir {shlex.quote(run)}")
+    print(f"List one layer's ops and shapes:\n  trainer-plugins report {shlex.quote(run)} --layer transformer.h.0.attn")
+
+
+def _train(run: str) -> Report | None:
+    import torch
+    from torch.utils.tensorboard import SummaryWriter
+    from transformers import GPTJConfig, GPTJForCausalLM, PrinterCallback, Trainer, TrainingArguments, set_seed
+    from transformers.integrations.integration_utils import TensorBoardCallback
+
+    from trainer_callbacks.huggingface import LayerProfilerCallback
+
+    set_seed(0)
+    text = torch.tensor(list("\n".join(topics.values()).encode()))
+    rows = text.unfold(0, _SEQUENCE_LENGTH, _SEQUENCE_LENGTH)
+    config = GPTJConfig(
+        vocab_size=256,
+        n_positions=_SEQUENCE_LENGTH,
+        n_embd=192,
+        n_layer=4,
+        n_head=4,
+        rotary_dim=16,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    model = GPTJForCausalLM(config)
+    # transformers guesses the loss from the class name, and warns where it cannot.
+    model.loss_type = "ForCausalLM"
+    profiler = LayerProfilerCallback(steps=_CAPTURED_STEPS)
+    with tempfile.TemporaryDirectory() as output_dir:
+        arguments = TrainingArguments(
+            output_dir=output_dir,
+            max_steps=_STEPS,
+            per_device_train_batch_size=8,
+            learning_rate=1e-3,
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            dataloader_pin_memory=torch.cuda.is_available(),
+        )
+        trainer = Trainer(
+            model=model,
+            args=arguments,
+            train_dataset=[{"input_ids": row, "labels": row} for row in rows],
+            callbacks=[TensorBoardCallback(SummaryWriter(run)), profiler],
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    print(f"The loss fell from {losses[0]:.2f} to {losses[-1]:.2f}.")
+    return profiler.last_report

@@ -1,0 +1,103 @@
+"""`trainer-plugins run`: profile a training script without changing it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+import trainer_callbacks
+from trainer_callbacks.switch import VARIABLE, environment_options
+from trainer_plugins.options import MEANINGS, check_options, override_options
+
+# Whatever follows the command's name is the command's own, with or without `--`.
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+
+def _value(name: str, metavar: str) -> Any:
+    return typer.Option(metavar=metavar, help=MEANINGS[name], show_default=False)
+
+
+def _flag(name: str) -> Any:
+    return typer.Option(help=MEANINGS[name], show_default=False)
+
+
+def command(
+    context: typer.Context,
+    arguments: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What starts the training.")],
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A YAML file of options. Those given here override it.")
+    ] = None,
+    steps: Annotated[list[str] | None, _value("steps", "N,N")] = None,
+    every: Annotated[str | None, _value("every", "N")] = None,
+    window: Annotated[str | None, _value("window", "N")] = None,
+    log_dir: Annotated[str | None, _value("log_dir", "DIR")] = None,
+    timeout: Annotated[str | None, _value("timeout", "SECONDS")] = None,
+    inside_compiled: Annotated[bool | None, _flag("inside_compiled")] = None,
+    costs: Annotated[list[str] | None, _value("costs", "MODULE")] = None,
+    count: Annotated[bool | None, _flag("count")] = None,
+    strict: Annotated[bool | None, _flag("strict")] = None,
+    scalar_depth: Annotated[str | None, _value("scalar_depth", "N")] = None,
+    memory_limit: Annotated[str | None, _value("memory_limit", "SIZE")] = None,
+    keep_ranks: Annotated[bool | None, _flag("keep_ranks")] = None,
+    export_trace: Annotated[bool | None, _flag("export_trace")] = None,
+    counters: Annotated[bool | None, _flag("counters")] = None,
+    peak_flops: Annotated[str | None, _value("peak_flops", "RATE")] = None,
+) -> None:
+    """Run a command with profiling on in every Lightning or Hugging Face Trainer that it starts."""
+    from trainer_callbacks.config import read_config
+
+    given = {name: context.params[name] for name in MEANINGS} | {
+        "steps": ",".join(steps) if steps else None,
+        "costs": costs or None,
+    }
+    options = override_options(environment_options(), read_config(config) if config else {})
+    options = check_options(override_options(options, check_options(given)))
+    _become(arguments, _environment(_anchored(options)))
+
+
+def _anchored(options: dict[str, Any]) -> dict[str, Any]:
+    """Options with absolute paths, since the command may change its directory."""
+    options = dict(options)
+    if "log_dir" in options and "://" not in options["log_dir"]:
+        options["log_dir"] = os.path.abspath(options["log_dir"])
+    if "costs" in options:
+        options["costs"] = [_anchored_module(name) for name in options["costs"]]
+    return options
+
+
+def _anchored_module(name: str) -> str:
+    if not name.endswith(".py"):
+        return name
+    path = Path(name).expanduser().absolute()
+    if not path.is_file():
+        raise ValueError(f"Option costs names {name}, and there is no such file.")
+    return str(path)
+
+
+def _environment(options: dict[str, Any]) -> dict[str, str]:
+    startup = str(Path(trainer_callbacks.__file__).parent / "startup")
+    inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    path = [startup, *(folder for folder in inherited if folder != startup)]
+    return {**os.environ, VARIABLE: json.dumps(options), "PYTHONPATH": os.pathsep.join(path)}
+
+
+def _become(arguments: list[str], environment: dict[str, str]) -> NoReturn:
+    """Replace this process with the command, so that signals, the terminal and the exit status are its own."""
+    try:
+        if sys.platform == "win32":
+            # Windows has no exec. Its console sends Ctrl-C to the child too, so only the child should act on it.
+            child = subprocess.Popen(arguments, env=environment)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            sys.exit(child.wait())
+        # Python ignores these two, and an ignored signal stays ignored across exec.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        os.execvpe(arguments[0], arguments, environment)
+    except OSError as error:
+        hint = " Put `python` before a script." if arguments[0].endswith(".py") else ""
+        raise ValueError(f"Could not start {arguments[0]!r}: {error.strerror}.{hint}") from None
