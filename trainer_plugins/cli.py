@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import Annotated
 import typer
 
 from trainer_plugins import __version__
+from trainer_plugins.commands.output import discard_stdout
 from trainer_plugins.report.glyphs import encodable, printable
 
 PROGRAM = "trainer-plugins"
@@ -94,8 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = _build(arguments)(args=arguments, prog_name=PROGRAM, standalone_mode=False)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python flushes again at exit, so give it somewhere to write.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_stdout()
         return 0
     except (KeyboardInterrupt, typer.Abort):
         return 130

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -77,24 +77,24 @@ def check_size(size: int, name: str) -> None:
         raise ReportError(f"{name} is too large for a report: the limit is {MAX_BYTES // 10**6} MB, uncompressed.")
 
 
+def spell_non_finite(value: Any, spell: Callable[[float], Any]) -> Any:
+    """Replace the floats that JSON lacks, such as the `-inf` of an attention mask."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else spell(value)
+    if isinstance(value, dict):
+        return {key: spell_non_finite(item, spell) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [spell_non_finite(item, spell) for item in value]
+    return value
+
+
 def _tag_section(section: Any) -> Any:
     try:
         if not _PACKED_NON_FINITE.search(msgspec.msgpack.encode(section)):
             return section
     except OverflowError:  # MessagePack has no integers past 64 bits.
         pass
-    return _tag(msgspec.to_builtins(section))
-
-
-def _tag(value: Any) -> Any:
-    """Spell out the floats that JSON lacks, such as the `-inf` of an attention mask."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else {_FLOAT_KEY: repr(value)}
-    if isinstance(value, dict):
-        return {key: _tag(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_tag(item) for item in value]
-    return value
+    return spell_non_finite(msgspec.to_builtins(section), lambda number: {_FLOAT_KEY: repr(number)})
 
 
 def _untag(value: dict[str, Any]) -> Any:

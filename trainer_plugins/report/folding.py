@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 _NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
+_RANGES = re.compile(r"([0-9]{1,9}(?:[-,][0-9]{1,9})*)")
 
 
 def pattern(name: str) -> str:
@@ -37,4 +38,13 @@ def fold_names(names: Sequence[str]) -> str:
             for index, column in enumerate(zip(*group, strict=True))
         )
         for group in groups.values()
+    )
+
+
+def unfolds_to(folded: str, name: str) -> bool:
+    """Whether `name` is one of those that `folded` stands for."""
+    ranges, numbers = _RANGES.split(folded), _NUMBER.split(name)
+    return ranges[::2] == numbers[::2] and all(
+        any(int(run.partition("-")[0]) <= int(number) <= int(run.rpartition("-")[2]) for run in runs.split(","))
+        for runs, number in zip(ranges[1::2], numbers[1::2], strict=True)
     )

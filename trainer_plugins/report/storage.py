@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import itertools
 import os
 import posixpath
 import re
@@ -24,7 +25,9 @@ __all__ = [
     "join_url",
     "load_reports",
     "newest_report",
+    "newest_reports",
     "read_report",
+    "resolve",
     "scan",
     "write_file",
     "write_report",
@@ -70,7 +73,12 @@ def write_report(data: ReportData, log_dir: Location, folder: str = FOLDER) -> s
 
 def write_file(url: Location, payload: bytes) -> None:
     """Write a file whole or not at all, making its folder if needed."""
-    fs, path = _resolve(url)
+    fs, path = resolve(url)
+    if _is_local(fs):
+        if os.path.exists(path) and not os.path.isfile(path):  # A device or a pipe must not be replaced by a file.
+            fs.pipe_file(path, payload)
+            return
+        path = os.path.realpath(path).replace(os.sep, "/")
     folder = posixpath.dirname(path)
     temporary = posixpath.join(folder, f".{os.urandom(8).hex()}.tmp")
     fs.makedirs(folder, exist_ok=True)
@@ -94,7 +102,7 @@ def scan(path: Location) -> list[ReportFile]:
 
     Names are enough for the files that we wrote; only a renamed one has its first bytes read.
     """
-    fs, root = _resolve(path)
+    fs, root = resolve(path)
     if fs.isfile(root):
         return [_describe(fs, root, os.fspath(path), ".")]
     found = []
@@ -114,7 +122,7 @@ def scan(path: Location) -> list[ReportFile]:
 def read_report(url: Location) -> Report:
     """Read one report file, whatever it is called."""
     name = os.fspath(url)
-    fs, path = _resolve(url)
+    fs, path = resolve(url)
     try:
         check_size(fs.size(path) or 0, name)
         payload = fs.cat_file(path)
@@ -132,16 +140,24 @@ def load_reports(path: Location) -> list[Report]:
     """
     if not _is_folder(path):
         return [read_report(path)]
-    return sorted(_readable(scan(path)), key=lambda report: report.step)
+    errors: list[ReportError] = []
+    reports = sorted(_readable(scan(path), errors), key=lambda report: report.step)
+    _warn_skipped(errors)
+    return reports
 
 
 def newest_report(path: Location, step: int | None = None) -> Report:
     """The readable report that was written last, of all steps or of one."""
+    return newest_reports(path, 1, step)[0]
+
+
+def newest_reports(path: Location, count: int, step: int | None = None) -> list[Report]:
+    """The `count` readable reports that were written last, oldest first. There is at least one."""
     if not _is_folder(path):
         report = read_report(path)
         if step is not None and report.step != step:
             raise ReportError(f"{path} is a report of step {report.step}, not of step {step}.")
-        return report
+        return [report]
     files = scan(path)
     if not files:
         raise ReportError(f"{path} holds no reports. A profiled run writes them to {FOLDER}/ in its log folder.")
@@ -150,32 +166,34 @@ def newest_report(path: Location, step: int | None = None) -> Report:
         steps = [str(known) for known in sorted({file.step for file in files}) if known >= 0]
         listed = ", ".join(steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-6:]])
         raise ReportError(f"{path} holds no report of step {step}. Its steps are: {listed or 'none'}.")
+    return _read_some(sorted(wanted, key=lambda file: (file.created, file.step), reverse=True), count)[::-1]
+
+
+def _read_some(files: Iterable[ReportFile], count: int) -> list[Report]:
+    """The first `count` readable files. If there are none, the first failure is the answer, not a warning."""
     errors: list[ReportError] = []
-    for file in sorted(wanted, key=lambda file: (file.created, file.step), reverse=True):
-        try:
-            report = read_report(file.url)
-        except ReportError as error:
-            errors.append(error)
-        else:
-            for skipped in errors:
-                _warn_skipped(skipped)
-            return report
-    raise ReportError(f"{errors[0]} No other report there can be read either.") if len(errors) > 1 else errors[0]
+    reports = list(itertools.islice(_readable(files, errors), count))
+    if not reports:
+        raise ReportError(f"{errors[0]} No other report there can be read either.") if errors[1:] else errors[0]
+    _warn_skipped(errors)
+    return reports
 
 
-def _readable(files: Iterable[ReportFile]) -> Iterator[Report]:
+def _readable(files: Iterable[ReportFile], errors: list[ReportError]) -> Iterator[Report]:
     for file in files:
         try:
             yield read_report(file.url)
         except ReportError as error:
-            _warn_skipped(error)
+            errors.append(error)
 
 
-def _warn_skipped(error: ReportError) -> None:
-    warnings.warn(f"Skipped a file: {error}", stacklevel=4)
+def _warn_skipped(errors: Iterable[ReportError]) -> None:
+    for error in errors:
+        warnings.warn(f"Skipped a file: {error}", stacklevel=3)
 
 
-def _resolve(url: Location) -> tuple[Any, str]:
+def resolve(url: Location) -> tuple[Any, str]:
+    """The fsspec file system of a path or URL, and the path on it."""
     import fsspec
 
     url = os.fspath(url)
@@ -193,7 +211,7 @@ def _is_local(fs: Any) -> bool:
 
 
 def _is_folder(url: Location) -> bool:
-    fs, path = _resolve(url)
+    fs, path = resolve(url)
     return not fs.isfile(path) and bool(fs.isdir(path))
 
 

@@ -1,0 +1,54 @@
+"""`trainer-plugins report`: print a stored report."""
+
+from typing import Annotated
+
+import typer
+
+from trainer_plugins.commands.output import (
+    BudgetOption,
+    CostsOption,
+    DepthOption,
+    Format,
+    FormatOption,
+    LayerOption,
+    OutputOption,
+    RowsOption,
+    SortOption,
+    choose_format,
+    show,
+)
+
+PAGE_REPORTS = 20
+"""A page holds the newest captures of a folder, up to this many."""
+
+
+def command(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A report file, or a folder or URL that holds some.")],
+    step: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="The capture to show. Default: the newest.")
+    ] = None,
+    depth: DepthOption = None,
+    sort: SortOption = None,
+    layer: LayerOption = None,
+    output_format: FormatOption = None,
+    rows: RowsOption = None,
+    output: OutputOption = None,
+    costs: CostsOption = None,
+    memory_budget: BudgetOption = None,
+) -> None:
+    """Show what each layer cost in a capture."""
+    from trainer_plugins.report import storage, units
+
+    chosen = choose_format(output_format, rows, output)
+    budget = None if memory_budget is None else units.parse_size(memory_budget)
+    if chosen is Format.html and step is None:
+        reports = storage.newest_reports(path, PAGE_REPORTS)
+    else:
+        reports = [storage.newest_report(path, step)]
+    if costs:
+        from trainer_plugins.costs import load_cost_modules
+
+        load_cost_modules(costs)
+        for report in reports:
+            report.data = report.recost().data
+    show(reports, chosen, rows=rows, output=output, depth=depth, sort=sort, layer=layer, memory_budget=budget)

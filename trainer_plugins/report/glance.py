@@ -1,0 +1,153 @@
+"""The step at a glance: a few labelled facts, and what was not measured."""
+
+import statistics
+from collections.abc import Iterator
+
+from trainer_plugins.report import units
+from trainer_plugins.report.folding import number_ranges
+from trainer_plugins.report.format import HOLDER_KINDS, MODEL, PHASES
+from trainer_plugins.report.report import Report
+from trainer_plugins.report.selection import MODEL_LABEL
+from trainer_plugins.report.tables import Row
+
+AT_LEAST = "≥"
+
+_HOLDER_WORDS = {"optimizer_state": "optimizer state", "backward": "backward's temporaries"}
+_LISTED_OPS = 8
+
+
+def plural(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count:,} {noun}{ending if count != 1 else ''}"
+
+
+def title(report: Report) -> str:
+    context = report.context
+    model = next((layer.type for layer in report.data.layers if layer.name == MODEL), "")
+    parts = [
+        {"live": f"Step {report.step}", "estimate": "Estimate"}.get(context.source, f"Step {report.step}, imported"),
+        model,
+        context.device_name or context.device if context.source != "estimate" else "",
+        plural(report.world_size, "rank") if report.world_size > 1 else "",
+        plural(context.micro_batches, "micro-batch", "es") if (context.micro_batches or 1) > 1 else "",
+        "compiled" if context.compiled else "",
+        "" if context.complete else "incomplete",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def facts(report: Report) -> list[tuple[str, str]]:
+    """Labels and their text. A fact that does not apply, such as device time on a CPU, is left out."""
+    found = {
+        "Time": _time(report),
+        "Device": _device(report),
+        "Work": _work(report),
+        "Memory": _memory(report),
+        "Ranks": _ranks(report),
+        "Overhead": _overhead(report),
+    }
+    return [(label, text) for label, parts in found.items() if (text := "; ".join(parts))]
+
+
+def phase_rows(report: Report, metric: str) -> list[Row]:
+    """The totals of each phase that did anything, with its `share` of the step's `metric`."""
+    present = {cell.phase for cell in report.data.cells}
+    rows = [{"phase": phase, **report.totals(phase)} for phase in PHASES if phase in present]
+    whole = sum(row[metric] or 0 for row in rows)
+    return [row | {"share": (row[metric] or 0) / whole if whole else None} for row in rows]
+
+
+def caveats(report: Report) -> list[str]:
+    """Why there are dashes and lower bounds, then the report's own notes."""
+    found = []
+    if ops := report.uncounted_ops:
+        more = f" and {len(ops) - _LISTED_OPS} more" if len(ops) > _LISTED_OPS else ""
+        found.append(
+            f"{AT_LEAST} marks a lower bound. Uncounted ops, which have no FLOP formula: "
+            f"{', '.join(ops[:_LISTED_OPS])}{more}."
+        )
+    by_reason: dict[str, list[str]] = {}
+    for metric, reason in report.unmeasured.items():
+        by_reason.setdefault(reason.rstrip("."), []).append(metric)
+    found += [f"Not measured ({', '.join(metrics)}): {reason}." for reason, metrics in by_reason.items()]
+    return [*found, *report.notes]
+
+
+def flops_metric(report: Report) -> str:
+    """Counted FLOPs, or those of the timed steps where no step was counted."""
+    return "timed_flops" if "flops" in report.unmeasured and "timed_flops" not in report.unmeasured else "flops"
+
+
+def _time(report: Report) -> Iterator[str]:
+    if report.step_us is None:
+        yield f"{units.DASH} (no step was timed)"
+        return
+    spread = "" if report.spread_us is None else f" ± {units.duration(report.spread_us)}"
+    yield f"{units.duration(report.step_us)}{spread} a step, from {plural(report.timed_steps, 'timed step')}"
+
+
+def _device(report: Report) -> Iterator[str]:
+    if (time := report.device_time) is None:
+        return
+    whole = time.busy_us + time.idle_us
+    share = f" ({units.percent(time.busy_us / whole)})" if whole else ""
+    yield f"busy {units.duration(time.busy_us)}{share}, idle {units.duration(time.idle_us)}"
+    if time.exposed_communication_us:
+        yield f"{units.duration(time.exposed_communication_us)} of communication not hidden behind compute"
+    if sync_us := report.totals()["sync_us"]:
+        yield f"the host waited {units.duration(sync_us)} for it"
+
+
+def _work(report: Report) -> Iterator[str]:
+    totals = report.totals()
+    bound = AT_LEAST if totals["uncounted"] else ""
+    flops = totals[flops_metric(report)]
+    amount = f"{units.DASH} FLOP" if flops is None else bound + units.flops(flops)
+    yield amount + ("" if totals["ops"] is None else f" in {units.count(totals['ops'])} ops")
+    if report.flops_per_s:
+        yield bound + units.flop_rate(report.flops_per_s)
+        mfu = report.mfu
+        yield f"MFU {units.DASH} (peak_flops is not known)" if mfu is None else f"MFU {bound}{units.percent(mfu)}"
+
+
+def _memory(report: Report) -> Iterator[str]:
+    memory = report.data.memory
+    peak = f"peak {units.size(report.peak_bytes)}"
+    if report.peak_bytes is not None:
+        peak += f" of {units.size(memory.capacity_bytes)}" if memory.capacity_bytes else ""
+        peak += f" on rank {report.peak_rank}" if report.world_size > 1 else ""
+        if memory.peak_owner:
+            layer, phase = memory.peak_owner
+            peak += f", in {phase} of {layer or MODEL_LABEL}"
+    kinds = {kind: sum(row.at_peak.get(kind, 0) for row in memory.rows) for kind in HOLDER_KINDS}
+    held = [
+        f"{_HOLDER_WORDS.get(kind, kind)} {units.size(size)}"
+        for kind, size in sorted(kinds.items(), key=lambda item: -item[1])
+        if size and size >= 0.005 * sum(kinds.values())
+    ]
+    yield f"{peak}: {', '.join(held)}" if held else peak
+
+
+def _ranks(report: Report) -> Iterator[str]:
+    summaries = report.data.ranks.summaries if report.data.ranks else []
+    work = {summary.rank: summary.work_us for summary in summaries if summary.work_us is not None}
+    if len(work) > 1:
+        slowest = max(work, key=work.__getitem__)
+        others = sorted(us for rank, us in work.items() if rank != slowest)
+        yield (
+            f"slowest is rank {slowest}, with {units.duration(work[slowest])} of its own work "
+            f"against a median of {units.duration(statistics.median(others))} on the others"
+        )
+    if missing := report.missing_ranks:
+        listed = number_ranges(missing)
+        listed = listed if len(listed) <= 60 else listed[:60].rpartition(",")[0] + ",…"
+        yield f"missing {'ranks' if len(missing) > 1 else 'rank'} {listed} ({len(missing)} of {report.world_size})"
+
+
+def _overhead(report: Report) -> Iterator[str]:
+    context = report.context
+    if context.overhead is not None:
+        yield f"timed steps took {context.overhead:.2f}× a plain step ({units.duration(context.plain_step_us)})"
+    elif report.timed_steps and context.source == "live":
+        yield f"{units.DASH} (no plain step to compare with)"
+    if context.cost_us is not None and context.source == "live":
+        yield f"the capture cost {units.duration(context.cost_us)}"
