@@ -68,12 +68,14 @@ class Side(Struct):
 class Diff(Struct, kw_only=True):
     """B against A. Rows hold self values, so they add up to `totals`, and come largest change first.
 
-    `unmeasured` says why a metric is not in `totals`. `state` compares parameters, gradients and optimizer state, and
-    its rows have no phase. `drift` is the ratio of B's times to A's in layers whose work did not change.
+    `metric` orders the rows, if one was asked for. `unmeasured` says why a metric is not in `totals`. `state` compares
+    parameters, gradients and optimizer state, and its rows have no phase. `drift` is the ratio of B's times to A's in
+    layers whose work did not change.
     """
 
     a: Side
     b: Side
+    metric: str | None
     time_metric: str | None
     totals: dict[str, Change]
     unmeasured: dict[str, str]
@@ -116,6 +118,7 @@ def diff(a: Report, b: Report, *, metric: str | None = None, fold: bool = False)
     result = Diff(
         a=Side(a.path, a.step, a.timed_steps),
         b=Side(b.path, b.step, b.timed_steps),
+        metric=rows.metric,
         time_metric=time,
         totals={name: _total_change(name, before, after, model, (a.spread_us, b.spread_us)) for name in shared},
         unmeasured=unmeasured,
@@ -156,7 +159,8 @@ def _why(name: str, a: Report, before: Values, b: Report, after: Values) -> str:
     lacking = {side: r for side, r, totals in (("A", a, before), ("B", b, after)) if totals.get(name) is None}
     reasons = next(iter(lacking.values())).unmeasured
     related = {"step_us": "host_us", "peak_bytes": "at_peak_bytes"}.get(name, name)
-    return f"in {' or '.join(lacking)}: {reasons.get(name) or reasons.get(related) or 'it has no such values.'}"
+    reason = reasons.get(name) or reasons.get(related) or "the report has no such values"
+    return f"in {' or '.join(lacking)}: {reason.rstrip('.')}."
 
 
 def _change(a: Number, b: Number, band: float | None) -> Change:

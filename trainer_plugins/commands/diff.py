@@ -1,0 +1,69 @@
+"""`trainer-plugins diff`: what changed between two captures, with limits for CI."""
+
+import shutil
+from enum import Enum
+from typing import Annotated
+
+import typer
+
+from trainer_plugins.commands.output import OutputOption, emit, wants_color
+
+LIMIT_EXCEEDED = 1
+
+
+class Format(str, Enum):
+    table = "table"
+    json = "json"
+    markdown = "markdown"
+
+
+_ENDINGS = {"json": Format.json, "md": Format.markdown}
+
+
+def command(
+    a: Annotated[str, typer.Argument(metavar="A", help="The baseline: a report file, or a run's folder or URL.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="What to compare with it.")],
+    fail_above: Annotated[
+        list[str] | None,
+        typer.Option(metavar="METRIC=N%", help="Exit 1 if the step's total grew by more than this. Repeatable."),
+    ] = None,
+    output_format: Annotated[
+        Format | None,
+        typer.Option("--format", "-f", case_sensitive=False, help="Default: the ending of --output, or else table."),
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="The capture of this step in both, not the newest.")
+    ] = None,
+    step_a: Annotated[int | None, typer.Option(min=0, metavar="N", help="The capture of this step in A.")] = None,
+    step_b: Annotated[int | None, typer.Option(min=0, metavar="N", help="The capture of this step in B.")] = None,
+    sort: Annotated[str | None, typer.Option(metavar="METRIC", help="Order and filter rows by one metric.")] = None,
+    top: Annotated[int, typer.Option(min=0, help="Rows in each table; 0 shows all. JSON always has all.")] = 10,
+    fold: Annotated[
+        bool | None, typer.Option(help="Sum repeated blocks that changed alike. [default: on, but off for json]")
+    ] = None,
+    output: OutputOption = None,
+) -> None:
+    """Show what changed from A to B by layer and op, and tell change from noise."""
+    from trainer_plugins.report.diff import diff
+    from trainer_plugins.report.gates import check, parse_limit
+    from trainer_plugins.report.glyphs import stdout_encoding
+    from trainer_plugins.report.grid import Screen
+    from trainer_plugins.report.storage import newest_report
+    from trainer_plugins.report.text import DEFAULT_WIDTH
+    from trainer_plugins.views.diff import render_json, render_markdown, render_text
+
+    limits = [parse_limit(text) for text in fail_above or ()]
+    before = newest_report(a, step if step_a is None else step_a)
+    after = newest_report(b, step if step_b is None else step_b)
+    chosen = output_format or _ENDINGS.get((output or "").rpartition(".")[2].lower(), Format.table)
+    result = diff(before, after, metric=sort, fold=chosen is not Format.json if fold is None else fold)
+    gates = [check(result, limit) for limit in limits]
+    if chosen is Format.table:
+        width = max(40, shutil.get_terminal_size((DEFAULT_WIDTH, 24)).columns)
+        screen = Screen(DEFAULT_WIDTH) if output else Screen(width, stdout_encoding(), wants_color())
+        emit(render_text(result, screen, gates, top), output)
+    else:
+        text = render_json(result, gates) if chosen is Format.json else render_markdown(result, gates, top)
+        emit(text, output, encoding="utf-8")
+    if any(gate.failed for gate in gates):
+        raise typer.Exit(LIMIT_EXCEEDED)

@@ -1,0 +1,95 @@
+"""One rank does more work than the others, which all wait for it."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+from trainer_plugins.report import units
+from trainer_plugins.report.findings.finding import Finding, label
+from trainer_plugins.report.findings.survey import MIN_HOST_US, Survey
+from trainer_plugins.report.format import COMMUNICATION, DATA, MODEL
+from trainer_plugins.report.rank_format import RankStat
+
+MIN_EXCESS = 0.20
+MIN_DEVICE_EXCESS = 0.10
+MIN_SHARE = 0.05
+# Processes that share cores differ by a factor of two for no lasting reason. So on a CPU the excess must stand out
+# in one layer, come with more FLOPs, or be far beyond that.
+MIN_CONTRAST = 1.5
+FAR_BEYOND = 4.0
+
+
+def straggler(survey: Survey) -> Iterator[Finding]:
+    ranks = survey.data.ranks
+    work = {row.rank: row.work_us for row in ranks.summaries if row.work_us is not None} if ranks else {}
+    if ranks is None or len(work) < 2:
+        return
+    rank = max(work, key=work.__getitem__)
+    slow = work.pop(rank)
+    usual = statistics.median(work.values())
+    excess = slow - usual
+    if excess < (MIN_DEVICE_EXCESS if survey.on_device else MIN_EXCESS) * usual or survey.of_step(excess) < MIN_SHARE:
+        return
+    if not survey.on_device and excess < 2 * MIN_HOST_US:
+        return
+
+    own = [stat for stat in ranks.stats if stat.max_rank == rank and stat.phase != COMMUNICATION]
+    times = [stat for stat in own if stat.metric == f"self_{survey.time_metric}"]
+    layer = _culprit(survey, times, excess)
+    inside = survey.within([layer])
+    times = [stat for stat in times if stat.layer in inside]
+    there, elsewhere = sum(stat.max for stat in times), sum(map(_others, times))
+    more_flops = sum(stat.max - _others(stat) for stat in own if stat.metric == "self_timed_flops")
+    uneven = more_flops > MIN_EXCESS * survey.total("timed_flops", *survey.cells)
+    if not survey.on_device:
+        rest = max(1.0, (slow - there) / max(usual - elsewhere, 1.0)) if usual > 2 * elsewhere else 1.0
+        stands_out = layer != MODEL and there >= MIN_CONTRAST * rest * elsewhere and there - elsewhere >= excess / 2
+        stands_out |= any(stat.max - _others(stat) >= max(excess / 2, _others(stat)) for stat in times)
+        if not (stands_out or uneven or slow >= FAR_BEYOND * usual) or not _in_most_steps(survey, times):
+            return
+
+    phase = max(times, key=lambda stat: stat.max - _others(stat)).phase if times else None
+    place = "fetching data" if phase == DATA else f"{label([layer])}, mostly in {phase}"
+    located = f" The excess is in {place}: {units.duration(there)} against {units.duration(elsewhere)}."
+    yield Finding(
+        kind="straggler",
+        layers=[layer],
+        rank=rank,
+        source=survey.source(row for row in survey.data.ops if row.layer == layer and row.phase == phase),
+        evidence=f"Rank {rank} works for {units.duration(slow)} a step, and the others for {units.duration(usual)}."
+        f"{located if times else ''}",
+        change=f"Rank {rank} has more FLOPs to do: even out the batches, experts or pipeline stages."
+        if uneven
+        else f"Look for code or input that differs on rank {rank}, then at its machine: clocks, heat, other processes.",
+        # The step then waits for the next slowest rank. Measured against the usual one, this is what evening out gives.
+        saves_us=min(excess, survey.step_us),
+    )
+
+
+def _others(stat: RankStat) -> float:
+    """The mean over the other ranks that hold the layer."""
+    return (stat.mean * stat.holders - stat.max) / (stat.holders - 1) if stat.holders > 1 else 0.0
+
+
+def _culprit(survey: Survey, times: list[RankStat], excess: float) -> str:
+    """The innermost layer that holds half of the excess, or else the layer with the most."""
+    totals: dict[str, float] = defaultdict(float)
+    for stat in times:
+        for layer in survey.lineage(stat.layer):
+            totals[layer] += stat.max - _others(stat)
+    holders = [layer for layer, total in totals.items() if total >= excess / 2]
+    if not holders:
+        return max(totals, key=totals.__getitem__, default=MODEL)
+    outer = {ancestor for layer in holders for ancestor in list(survey.lineage(layer))[1:]}
+    return max((layer for layer in holders if layer not in outer), key=totals.__getitem__)
+
+
+def _in_most_steps(survey: Survey, times: list[RankStat]) -> bool:
+    """One stall is not a slow rank. Cells hold each step's mean over ranks, where a stall shows as one high step."""
+    owners = {(stat.layer, stat.phase) for stat in times}
+    steps = survey.steps_us(cell for cell in survey.data.cells if (cell.layer, cell.phase) in owners)
+    if len(steps) < 2:
+        return True
+    reporting = max(1, survey.data.world_size - len(survey.data.missing_ranks))
+    excess = sum(stat.max - _others(stat) for stat in times) / reporting
+    return statistics.mean(steps) - statistics.median_low(steps) <= excess / 2

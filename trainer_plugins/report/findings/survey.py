@@ -1,0 +1,136 @@
+"""What several rules need to know about a report, each worked out once and only if asked for."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from typing import TypeVar
+
+from trainer_plugins.report import tables
+from trainer_plugins.report.folding import pattern
+from trainer_plugins.report.format import DATA, Cell, OpRow, ReportData, TimingRow
+from trainer_plugins.report.signatures import Tensor, op_name, tensors
+
+_Row = TypeVar("_Row", OpRow, TimingRow)
+
+# Less than this is within what the operating system's scheduler adds to a step on a busy machine.
+MIN_HOST_US = 5_000.0
+
+
+class Survey:
+    def __init__(self, data: ReportData, memory_budget: int | None = None) -> None:
+        self.data = data
+        self.step_us = data.step_us or 0.0
+        self.peak_bytes = data.memory.peak_bytes or 0
+        self.capacity_bytes = memory_budget or data.memory.capacity_bytes
+        self.time_metric = tables.time_metric(data)
+        self.on_device = data.device_time is not None
+
+    def of_step(self, time_us: float) -> float:
+        return time_us / self.step_us if self.step_us else 0.0
+
+    def of_peak(self, size: float) -> float:
+        return size / self.peak_bytes if self.peak_bytes else 0.0
+
+    @cached_property
+    def cells(self) -> dict[str, list[Cell]]:
+        """By phase."""
+        cells = defaultdict(list)
+        for cell in self.data.cells:
+            cells[cell.phase].append(cell)
+        return cells
+
+    def total(self, metric: str, *phases: str) -> float:
+        return sum(cell.values.get(metric) or 0 for phase in phases for cell in self.cells[phase])
+
+    def steps_us(self, cells: Iterable[Cell]) -> list[float]:
+        """The leading time of these cells in each timed step."""
+        return [sum(times) for times in zip(*(cell.steps_us for cell in cells if cell.steps_us), strict=False)]
+
+    def steadily(self, phase: str, share: float, floor_us: float) -> bool:
+        """Whether a phase's host time passes both limits in most steps, so that no single stall can raise an alarm."""
+        times, steps = self.steps_us(self.cells[phase]), self.data.context.step_times_us
+        if len(times) < 2 or len(times) != len(steps):
+            time = self.total("host_us", phase)
+            return time >= 4 * floor_us and self.of_step(time) >= share
+        shares = [time / step if step else 0.0 for time, step in zip(times, steps, strict=True)]
+        return statistics.median_low(times) >= floor_us and statistics.median_low(shares) >= share
+
+    @cached_property
+    def idle_us(self) -> float:
+        """The device's idle time, less what recording added to the step."""
+        if (device := self.data.device_time) is None:
+            return 0.0
+        added = max(0.0, self.step_us - (self.data.context.plain_step_us or self.step_us))
+        return min(self.step_us, max(0.0, device.idle_us - added))
+
+    @cached_property
+    def unfed_us(self) -> float:
+        """The part of `idle_us` that fetching batches may explain."""
+        return min(self.idle_us, self.total("host_us", DATA) - self.total("sync_us", DATA))
+
+    @cached_property
+    def _signatures(self) -> dict[str, list[int]]:
+        indices = defaultdict(list)
+        for index, signature in enumerate(self.data.signatures):
+            indices[op_name(signature.op)].append(index)
+        return indices
+
+    @property
+    def op_names(self) -> Collection[str]:
+        return self._signatures.keys()
+
+    def name(self, row: OpRow | TimingRow) -> str:
+        return op_name(self.data.signatures[row.signature].op)
+
+    def inputs(self, row: OpRow | TimingRow) -> list[Tensor]:
+        return list(tensors(self.data.signatures[row.signature].inputs))
+
+    def select(self, rows: list[_Row], names: Iterable[str]) -> list[_Row]:
+        wanted = {index for name in names for index in self._signatures.get(name, ())}
+        return [row for row in rows if row.signature in wanted] if wanted else []
+
+    def calls(self, names: Iterable[str]) -> list[OpRow] | list[TimingRow]:
+        """The calls of these ops in the counted step, or in the timed steps of a report that has none."""
+        return self.select(self.data.ops, names) if self.data.ops else self.select(self.data.timings, names)
+
+    def source(self, rows: Iterable[OpRow | TimingRow]) -> str | None:
+        return next((self.data.sources[row.source] for row in rows if isinstance(row, OpRow) and row.source >= 0), None)
+
+    def source_of(self, timing: TimingRow) -> str | None:
+        """Timed ops have no source line, but the same op of the same layer in the counted step does."""
+        counted = self.select(self.data.ops, [self.name(timing)])
+        return self.source(row for row in counted if (row.layer, row.phase) == (timing.layer, timing.phase))
+
+    def time_us(self, row: TimingRow) -> float:
+        return (row.device_us or 0.0) if self.on_device else row.host_us
+
+    @cached_property
+    def parents(self) -> dict[str, str | None]:
+        return {layer.name: layer.parent for layer in self.data.layers}
+
+    @cached_property
+    def types(self) -> dict[str, str]:
+        return {layer.name: layer.type for layer in self.data.layers}
+
+    def lineage(self, layer: str) -> Iterator[str]:
+        """A layer, then its ancestors."""
+        current: str | None = layer
+        while current is not None:
+            yield current
+            current = self.parents.get(current)
+
+    def within(self, blocks: Iterable[str]) -> dict[str, str]:
+        """Maps each of these layers, and every layer below one, to it."""
+        owners = {block: block for block in blocks}
+        for layer in self.data.layers:
+            if layer.parent in owners:
+                owners.setdefault(layer.name, owners[layer.parent])
+        return owners
+
+    def repeats(self, layers: Iterable[str]) -> list[list[str]]:
+        """Groups layers that are copies of one block."""
+        groups = defaultdict(list)
+        for layer in dict.fromkeys(layers):
+            groups[pattern(layer), self.types.get(layer)].append(layer)
+        return list(groups.values())

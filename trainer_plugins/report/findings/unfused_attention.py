@@ -1,0 +1,135 @@
+"""Attention builds its whole matrix of scores, where a fused kernel would not."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from trainer_plugins.report import units
+from trainer_plugins.report.findings.finding import Finding, label
+from trainer_plugins.report.findings.survey import Survey
+from trainer_plugins.report.format import BACKWARD, FORWARD, RECOMPUTE, OpRow, TimingRow
+from trainer_plugins.report.signatures import Tensor, tensor_bytes
+
+MIN_LENGTH = 192
+MIN_BYTES = 1_000_000
+MIN_TIME_SHARE = 0.10
+MIN_PEAK_SHARE = 0.15
+
+# The math fallback of scaled_dot_product_attention is the only caller of `_safe_softmax`.
+_FALLBACK = "aten._safe_softmax"
+_SOFTMAXES = ("aten._softmax", "aten.softmax", _FALLBACK)
+_MATMULS = ("aten.bmm", "aten.baddbmm", "aten.matmul")
+# Score-sized tensors that dropout keeps for backward: its output, and a mask of floats or of bytes.
+_DROPOUT_COPIES = {"aten.bernoulli_": 2.0, "aten.native_dropout": 1.25}
+
+
+@dataclass
+class _Attention:
+    scores: Tensor
+    softmaxes: list[OpRow | TimingRow] = field(default_factory=list)
+    time_us: float = 0.0
+    dropout_copies: float = 0.0
+    at_peak: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+
+    def is_scores(self, tensor: Tensor) -> bool:
+        """Matmuls flatten the leading dimensions, so only their product must agree."""
+        ours, theirs = self.scores["shape"], tensor["shape"]
+        return bool(ours[-2:] == theirs[-2:] and math.prod(ours[:-2]) == math.prod(theirs[:-2]))
+
+
+def unfused_attention(survey: Survey) -> Iterator[Finding]:
+    found = _attentions(survey)
+    if not found:
+        return
+    _measure(survey, found)
+    for layers in survey.repeats(found):
+        group = [found[layer] for layer in layers]
+        time, held = sum(item.time_us for item in group), round(sum(_held_bytes(survey, item) for item in group))
+        if survey.of_step(time) < MIN_TIME_SHARE and survey.of_peak(held) < MIN_PEAK_SHARE:
+            continue
+        first = max(group, key=lambda item: tensor_bytes(item.scores))
+        yield Finding(
+            kind="unfused_attention",
+            layers=layers,
+            source=survey.source(first.softmaxes),
+            evidence=f"Attention in {label(layers)} takes the softmax of a {first.scores['shape']} matrix of scores "
+            f"({units.size(tensor_bytes(first.scores))}) between two matmuls.",
+            change=_advice(survey, first),
+            saves_us=time or None,
+            saves_bytes=held or None,
+        )
+
+
+def _attentions(survey: Survey) -> dict[str, _Attention]:
+    """Each layer with a large square softmax, a matmul that makes its input and one that takes its output."""
+    softmaxes = [
+        (row, inputs[0])
+        for row in survey.calls(_SOFTMAXES)
+        if row.phase == FORWARD and (inputs := survey.inputs(row)) and _is_large_square(inputs[0])
+    ]
+    operands = defaultdict(list)
+    for row in survey.calls(_MATMULS) if softmaxes else ():
+        if row.phase == FORWARD and len(inputs := survey.inputs(row)) >= 2:
+            # The softmax and the matmuls may each be a module of their own.
+            for layer in islice(survey.lineage(row.layer), 2):
+                operands[layer].append((inputs[-2]["shape"], inputs[-1]["shape"]))
+    found: dict[str, _Attention] = {}
+    for row, scores in softmaxes:
+        square = scores["shape"][-2:]
+        for layer in islice(survey.lineage(row.layer), 2):
+            makes = any([*left[-2:-1], right[-1]] == square for left, right in operands[layer])
+            if makes and any(square in (left[-2:], right[-2:]) for left, right in operands[layer]):
+                found.setdefault(layer, _Attention(scores)).softmaxes.append(row)
+                break
+    return found
+
+
+def _is_large_square(tensor: Tensor) -> bool:
+    shape = tensor["shape"]
+    if len(shape) < 3 or not all(isinstance(size, int) for size in shape):
+        return False
+    return bool(shape[-2] == shape[-1] >= MIN_LENGTH and tensor_bytes(tensor) >= MIN_BYTES)
+
+
+def _measure(survey: Survey, found: dict[str, _Attention]) -> None:
+    data = survey.data
+    inside = {layer: found[block] for layer, block in survey.within(found).items()}
+    for timing in data.timings:
+        if timing.layer in inside and timing.phase in (FORWARD, BACKWARD, RECOMPUTE):
+            item = inside[timing.layer]
+            # Batches differ in length from step to step, so any large square counts. A fused kernel keeps the matmuls.
+            if not data.signatures[timing.signature].costs.get("flops") and survey.name(timing) not in _MATMULS:
+                item.time_us += survey.time_us(timing) if any(map(_is_large_square, survey.inputs(timing))) else 0
+    for row in survey.calls(_DROPOUT_COPIES):
+        if row.layer in inside and any(map(inside[row.layer].is_scores, survey.inputs(row))):
+            inside[row.layer].dropout_copies = _DROPOUT_COPIES[survey.name(row)]
+    for held in data.memory.rows:
+        if held.layer in inside:
+            for kind, size in held.at_peak.items():
+                inside[held.layer].at_peak[kind] += size
+
+
+def _held_bytes(survey: Survey, item: _Attention) -> float:
+    """The scores that are alive at the peak: those kept for backward, and the gradients of them."""
+    calls = max(1.0, sum(row.count for row in item.softmaxes) / (survey.data.context.micro_batches or 1))
+    size = tensor_bytes(item.scores)
+    # Under autocast the softmax is kept in float32, beside the half-precision copy that the matmul keeps.
+    copies = (3 if item.scores["dtype"] in ("float16", "bfloat16") else 1) + item.dropout_copies
+    return min(size * calls * copies, item.at_peak["activations"]) + item.at_peak["backward"] // size * size
+
+
+def _advice(survey: Survey, item: _Attention) -> str:
+    dropout = item.dropout_copies and survey.data.context.device == "cpu"
+    if survey.name(item.softmaxes[0]) != _FALLBACK:
+        return (
+            'Use torch.nn.functional.scaled_dot_product_attention (attn_implementation="sdpa" in transformers)'
+            f"{', with attention dropout at 0, which its CPU kernel needs' if dropout else ''}."
+        )
+    if dropout:
+        return "scaled_dot_product_attention has no fused CPU kernel with dropout: set attention dropout to 0."
+    return (
+        "scaled_dot_product_attention fell back to its math backend. Call it inside "
+        "torch.nn.attention.sdpa_kernel(SDPBackend.FLASH_ATTENTION) to have it say why."
+    )
