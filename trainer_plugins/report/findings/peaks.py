@@ -4,12 +4,18 @@ A checkpointed block keeps only its output until its backward begins. So from th
 its backward the level is lower by everything else that it kept, and inside its own backward it is what it always was.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import TYPE_CHECKING
 
-from trainer_plugins.report.format import BACKWARD, FORWARD, RECOMPUTE, Memory, Stage
+from trainer_plugins.report.format import BACKWARD, FORWARD, RECOMPUTE
+
+if TYPE_CHECKING:
+    from trainer_plugins.report.format import Memory, Stage
 
 
 @dataclass

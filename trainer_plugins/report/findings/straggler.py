@@ -9,6 +9,7 @@ from trainer_plugins.report.findings.finding import Finding, label
 from trainer_plugins.report.findings.survey import MIN_HOST_US, Survey
 from trainer_plugins.report.format import COMMUNICATION, DATA, MODEL
 from trainer_plugins.report.rank_format import RankStat
+from trainer_plugins.report.ranks import rank_rows
 
 MIN_EXCESS = 0.20
 MIN_DEVICE_EXCESS = 0.10
@@ -33,7 +34,8 @@ def straggler(survey: Survey) -> Iterator[Finding]:
     if not survey.on_device and excess < 2 * MIN_HOST_US:
         return
 
-    own = [stat for stat in ranks.stats if stat.max_rank == rank and stat.phase != COMMUNICATION]
+    rows = rank_rows(survey.data, (f"self_{survey.time_metric}", "self_timed_flops"))
+    own = [RankStat(**row) for row in rows if row["max_rank"] == rank and row["phase"] != COMMUNICATION]
     times = [stat for stat in own if stat.metric == f"self_{survey.time_metric}"]
     layer = _culprit(survey, times, excess)
     inside = survey.within([layer])
@@ -61,7 +63,6 @@ def straggler(survey: Survey) -> Iterator[Finding]:
         change=f"Rank {rank} has more FLOPs to do: even out the batches, experts or pipeline stages."
         if uneven
         else f"Look for code or input that differs on rank {rank}, then at its machine: clocks, heat, other processes.",
-        # The step then waits for the next slowest rank. Measured against the usual one, this is what evening out gives.
         saves_us=min(excess, survey.step_us),
     )
 
