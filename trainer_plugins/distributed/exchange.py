@@ -48,7 +48,7 @@ class Exchange:
         self._taken: list[Header] = []
         self._begun = False
         self._collected_at = self._limit = math.inf
-        # A parent may submit a timeout later than this rank, and if it is silent, the grandparent comes a timeout later.
+        # The parent may be a timeout behind this rank, and each rank above that stands in for it another.
         self._hold = (tree.depth(self._rank) + 1) * timeout
 
     @property

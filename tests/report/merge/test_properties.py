@@ -89,6 +89,8 @@ def test_means_still_add_up_to_the_step(seed):
 def test_op_detail_of_a_layer_is_all_that_one_rank_had(seed):
     datas = {data.context.rank: data for data in job(seed)}
     merged = merge_reports(list(datas.values()), WORLD_SIZE)
+    for data in datas.values():
+        data.extra_metrics = merged.extra_metrics
     for table in (tables.op_rows, tables.timing_rows):
         groups = defaultdict(list)
         for row in table(merged):

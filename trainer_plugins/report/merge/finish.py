@@ -168,7 +168,7 @@ class _Job:
         if self.missing:
             yield f"{_capital(self.missing)} sent no report. Means are over {len(self.reporting)} of {self.world_size}."
         partial = defaultdict(list)
-        reasons = {metric: reason for metric, reason in reversed(in_order(self.summary.unmeasured))}
+        reasons = dict(reversed(in_order(self.summary.unmeasured).keys()))
         for metric in tables.metric_names(data):
             if self.blind[metric] and metric not in data.unmeasured:
                 partial[self.blind[metric], reasons.get(metric, "it is not set up there")].append(metric)
