@@ -14,10 +14,12 @@ from trainer_plugins.report.ranks import rank_rows
 MIN_EXCESS = 0.20
 MIN_DEVICE_EXCESS = 0.10
 MIN_SHARE = 0.05
-# Processes that share cores differ by a factor of two for no lasting reason. So on a CPU the excess must stand out
-# in one layer, come with more FLOPs, or be far beyond that.
+# Processes that share cores differ by a factor of two, and by a few time slices, for no lasting reason. So on a CPU
+# the excess must come with more FLOPs, stand out from the rest of that rank's step, or be far beyond that.
 MIN_CONTRAST = 1.5
-FAR_BEYOND = 4.0
+FAR_BEYOND = 2.5
+MIN_LAYER_US = 2 * MIN_HOST_US
+MIN_SCATTERED_US = 8 * MIN_HOST_US
 
 
 def straggler(survey: Survey) -> Iterator[Finding]:
@@ -31,23 +33,22 @@ def straggler(survey: Survey) -> Iterator[Finding]:
     excess = slow - usual
     if excess < (MIN_DEVICE_EXCESS if survey.on_device else MIN_EXCESS) * usual or survey.of_step(excess) < MIN_SHARE:
         return
-    if not survey.on_device and excess < 2 * MIN_HOST_US:
+    if not survey.on_device and excess < MIN_LAYER_US:
         return
 
     rows = rank_rows(survey.data, (f"self_{survey.time_metric}", "self_timed_flops"))
     own = [RankStat(**row) for row in rows if row["max_rank"] == rank and row["phase"] != COMMUNICATION]
-    times = [stat for stat in own if stat.metric == f"self_{survey.time_metric}"]
-    layer = _culprit(survey, times, excess)
-    inside = survey.within([layer])
-    times = [stat for stat in times if stat.layer in inside]
+    layer, times = _culprit(survey, [stat for stat in own if stat.metric != "self_timed_flops"], excess)
     there, elsewhere = sum(stat.max for stat in times), sum(map(_others, times))
     more_flops = sum(stat.max - _others(stat) for stat in own if stat.metric == "self_timed_flops")
     uneven = more_flops > MIN_EXCESS * survey.total("timed_flops", *survey.cells)
     if not survey.on_device:
-        rest = max(1.0, (slow - there) / max(usual - elsewhere, 1.0)) if usual > 2 * elsewhere else 1.0
-        stands_out = layer != MODEL and there >= MIN_CONTRAST * rest * elsewhere and there - elsewhere >= excess / 2
-        stands_out |= any(stat.max - _others(stat) >= max(excess / 2, _others(stat)) for stat in times)
-        if not (stands_out or uneven or slow >= FAR_BEYOND * usual) or not _in_most_steps(survey, times):
+        rest = (slow - there) / (usual - elsewhere) if usual > 2 * elsewhere else None
+        contrast = FAR_BEYOND if rest is None else min(FAR_BEYOND, MIN_CONTRAST * max(1.0, rest))
+        floor = MIN_LAYER_US if uneven or all(stat.layer == layer for stat in times) else MIN_SCATTERED_US
+        if there - elsewhere < floor or not (uneven or there >= contrast * elsewhere):
+            return
+        if not _in_most_steps(survey, times):
             return
 
     phase = max(times, key=lambda stat: stat.max - _others(stat)).phase if times else None
@@ -72,17 +73,23 @@ def _others(stat: RankStat) -> float:
     return (stat.mean * stat.holders - stat.max) / (stat.holders - 1) if stat.holders > 1 else 0.0
 
 
-def _culprit(survey: Survey, times: list[RankStat], excess: float) -> str:
-    """The innermost layer that holds half of the excess, or else the layer with the most."""
+def _culprit(survey: Survey, times: list[RankStat], excess: float) -> tuple[str, list[RankStat]]:
+    """The layer whose own time holds a third of the excess, or else the innermost one with half, and its rows."""
+    own: dict[str, float] = defaultdict(float)
     totals: dict[str, float] = defaultdict(float)
     for stat in times:
-        for layer in survey.lineage(stat.layer):
-            totals[layer] += stat.max - _others(stat)
-    holders = [layer for layer, total in totals.items() if total >= excess / 2]
-    if not holders:
-        return max(totals, key=totals.__getitem__, default=MODEL)
-    outer = {ancestor for layer in holders for ancestor in list(survey.lineage(layer))[1:]}
-    return max((layer for layer in holders if layer not in outer), key=totals.__getitem__)
+        own[stat.layer] += stat.max - _others(stat)
+    for name, time in own.items():
+        for layer in survey.lineage(name):
+            totals[layer] += time
+    layer = max(own, key=own.__getitem__, default=MODEL)
+    holders = [name for name, total in totals.items() if total >= excess / 2]
+    if own[layer] >= excess / 3 or not holders:
+        return layer, [stat for stat in times if stat.layer == layer]
+    outer = {survey.parents.get(name) for name in holders}
+    layer = max((name for name in holders if name not in outer), key=totals.__getitem__)
+    inside = survey.within([layer])
+    return layer, [stat for stat in times if stat.layer in inside]
 
 
 def _in_most_steps(survey: Survey, times: list[RankStat]) -> bool:
