@@ -8,7 +8,7 @@ from trainer_plugins.report.folding import number_ranges
 from trainer_plugins.report.format import HOLDER_KINDS, MODEL, PHASES
 from trainer_plugins.report.report import Report
 from trainer_plugins.report.selection import MODEL_LABEL
-from trainer_plugins.report.tables import Row
+from trainer_plugins.report.tables import Row, Values, add_values
 
 AT_LEAST = "≥"
 
@@ -43,6 +43,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         "Work": _work(report),
         "Memory": _memory(report),
         "Ranks": _ranks(report),
+        "Traffic": _collectives(report),
         "Overhead": _overhead(report),
     }
     return [(label, text) for label, parts in found.items() if (text := "; ".join(parts))]
@@ -141,6 +142,15 @@ def _ranks(report: Report) -> Iterator[str]:
         listed = number_ranges(missing)
         listed = listed if len(listed) <= 60 else listed[:60].rpartition(",")[0] + ",…"
         yield f"missing {'ranks' if len(missing) > 1 else 'rank'} {listed} ({len(missing)} of {report.world_size})"
+
+
+def _collectives(report: Report) -> Iterator[str]:
+    kinds: dict[str, Values] = {}
+    for row in report.collectives():
+        add_values(kinds.setdefault(row["collective"], {}), {name: row[name] for name in ("calls", "bytes", "wait_us")})
+    for kind, sums in sorted(kinds.items(), key=lambda item: -(item[1]["wait_us"] or 0)):
+        calls = f" ×{units.count(sums['calls'])}" if sums["calls"] else ""
+        yield f"{kind}{calls}: {units.size(sums['bytes'])} in {units.duration(sums['wait_us'])}"
 
 
 def _overhead(report: Report) -> Iterator[str]:

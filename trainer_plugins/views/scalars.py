@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from trainer_plugins.report import tables
 from trainer_plugins.report.folding import pattern
 from trainer_plugins.report.format import BACKWARD, FORWARD, MODEL, OPTIMIZER, PHASES, RECOMPUTE
+from trainer_plugins.report.ranks import rank_rows
 from trainer_plugins.report.report import Report
 from trainer_plugins.report.tables import Row
 
@@ -103,8 +104,8 @@ def _phases(report: Report) -> _Scalars:
 
 
 def _layers(report: Report, layers: dict[str, dict[str, Row]]) -> _Scalars:
-    stats = report.data.ranks.stats if report.world_size > 1 and report.data.ranks else []
-    highest = {(stat.layer, stat.phase, stat.metric): stat.max for stat in stats if stat.layer in layers}
+    stats = rank_rows(report.data, [report.time_metric]) if report.world_size > 1 else []
+    highest = {(stat["layer"], stat["phase"]): stat["max"] for stat in stats}
     for name, rows in layers.items():
         prefix = f"model/{_safe(name)}"
         for metric, value in _work(report, list(rows.values()), ["ops", "flops"]):
@@ -115,7 +116,7 @@ def _layers(report: Report, layers: dict[str, dict[str, Row]]) -> _Scalars:
             tag, value = f"{prefix}/{phase}_{report.time_metric}", rows[phase][report.time_metric]
             if stats and value is not None:
                 yield f"{tag}_mean", value
-                yield f"{tag}_max", highest.get((name, phase, report.time_metric))
+                yield f"{tag}_max", highest.get((name, phase))
             else:
                 yield tag, value
 

@@ -1,0 +1,97 @@
+"""Reads a Hugging Face model's config from a hub name, a folder or a file, so that it can run and fetch nothing."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+MAX_CONFIG_BYTES = 16 * 10**6
+MAX_BLOCKS = 2048
+
+_CONFIG_NAME = "config.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_BLOCK_COUNTS = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layers?|experts|blocks)")
+# An implementation's name may be a hub repository of kernels, which transformers would download and run.
+_DROPPED = re.compile(r"_?(attn|experts)_implementation\w*|auto_map|quantization_config|gradient_checkpointing")
+# Each of these fetches weights, keeps a cache that training does not use, or depends on the data.
+_SWITCHED_OFF = ("use_pretrained_backbone", "use_cache", "apply_spec_augment")
+
+
+def load_config(model: str) -> tuple[Any, list[str]]:
+    """The config, and notes on what in it an estimate ignores."""
+    path = _locate(model)
+    settings = _read(path)
+    kind = settings.get("model_type")
+    if not isinstance(kind, str):
+        raise ValueError(f"{path} is not a Hugging Face model config: it has no model_type.")
+    if kind not in transformers.CONFIG_MAPPING:
+        if "auto_map" in settings:
+            raise ValueError(f"{model} needs remote code for its model type {kind!r}, and an estimate never runs any.")
+        raise ValueError(f"transformers {transformers.__version__} does not know the model type {kind!r} of {model}.")
+
+    notes = []
+    if "auto_map" in settings:
+        notes.append(f"The config names remote code, which was not run. This is transformers' own {kind} model.")
+    if settings.get("quantization_config"):
+        notes.append("The config's quantization is ignored: these figures are for unquantized weights.")
+    settings = _harmless(settings, model)
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+    except Exception as error:
+        raise ValueError(f"{model} is not a valid {kind} config: {error}") from error
+    for part in (config, config.get_text_config()):
+        for name in filter(vars(part).__contains__, _SWITCHED_OFF):
+            setattr(part, name, False)
+    return config, notes
+
+
+def _locate(model: str) -> Path:
+    path = Path(os.path.expanduser(model))
+    if path.is_dir():
+        if not (path / _CONFIG_NAME).is_file():
+            raise ValueError(f"{model} has no {_CONFIG_NAME}. Name a model's folder; for an adapter, its base model.")
+        return path / _CONFIG_NAME
+    if path.exists():
+        return path
+    if model.lower().endswith(".json") or not _HUB_NAME.fullmatch(model):
+        raise ValueError(f"{model} does not exist.")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, _CONFIG_NAME))
+    except Exception as error:  # The client's errors are its HTTP library's, which differs between versions.
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{model} is no file or folder, and the hub gave no config for that name: {cause}") from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        payload = file.read(MAX_CONFIG_BYTES + 1)
+    if len(payload) > MAX_CONFIG_BYTES:
+        raise ValueError(f"{path} is too large for a model config: the limit is {MAX_CONFIG_BYTES // 10**6} MB.")
+    try:
+        # Only labels and paths can hold other than ASCII, and they do not change an estimate.
+        settings = json.loads(payload.decode(json.detect_encoding(payload), "replace"), object_hook=_untag)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a model config, because it is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} is not a model config: it holds no JSON object.")
+    return settings
+
+
+def _untag(value: dict[str, Any]) -> Any:
+    """transformers 5 saves an infinite float as an object."""
+    return float(value["__float__"]) if isinstance(value.get("__float__"), str) else value
+
+
+def _harmless(settings: dict[str, Any], model: str) -> dict[str, Any]:
+    kept: dict[str, Any] = {}
+    for name, value in settings.items():
+        if _BLOCK_COUNTS.fullmatch(name) and isinstance(value, int) and value > MAX_BLOCKS:
+            raise ValueError(f"{model} sets {name} to {value}, and an estimate's limit is {MAX_BLOCKS}.")
+        if not _DROPPED.fullmatch(name):
+            kept[name] = _harmless(value, model) if isinstance(value, dict) else value
+    return kept | {name: False for name in _SWITCHED_OFF if name in kept}
