@@ -178,13 +178,13 @@ class LayerProfilerArguments:
     """
 
     profile_layers: bool | None = _flag("Profile each layer. On by default if another profile_layers option is set.")
-    profile_layers_steps: list[str] | None = _argument(MEANINGS["steps"])
+    profile_layers_steps: list[str] | None = _argument(MEANINGS["steps"])  # noqa: RUF009
     profile_layers_every: str | None = _argument(MEANINGS["every"])
     profile_layers_window: str | None = _argument(MEANINGS["window"])
     profile_layers_log_dir: str | None = _argument(MEANINGS["log_dir"])
     profile_layers_timeout: str | None = _argument(MEANINGS["timeout"])
     profile_layers_inside_compiled: bool | None = _flag(MEANINGS["inside_compiled"])
-    profile_layers_costs: list[str] | None = _argument(MEANINGS["costs"])
+    profile_layers_costs: list[str] | None = _argument(MEANINGS["costs"])  # noqa: RUF009
     profile_layers_count: bool | None = _flag(MEANINGS["count"])
     profile_layers_strict: bool | None = _flag(MEANINGS["strict"])
     profile_layers_scalar_depth: str | None = _argument(MEANINGS["scalar_depth"])

@@ -12,7 +12,7 @@ VARIABLE = "PROFILE_LAYERS"
 
 
 def is_on() -> bool:
-    """Whether the variable asks for profiling. A value that cannot be read does, and is refused when training starts."""
+    """Whether the variable asks for profiling. A bad value does, and is refused when training starts."""
     if not (text := os.environ.get(VARIABLE, "").strip()):
         return False
     from trainer_plugins.options import as_flag
