@@ -1,0 +1,116 @@
+"""The Layers page as one file that needs no server and no network."""
+
+import hashlib
+import json
+import posixpath
+import re
+from base64 import b64encode
+from collections.abc import Iterator, Sequence
+from html import escape
+
+from trainer_plugins.report.report import Report
+from trainer_plugins.report.storage import FOLDER
+from trainer_plugins.report.text import render
+from trainer_plugins.views.page.assets import plotly_script, web_files
+from trainer_plugins.views.page.listing import Entry, by_run, capture_id, listing, newest
+from trainer_plugins.views.page.parts import PARTS, comparison_part, compress, pack
+
+ALL_PAIRS_UP_TO = 6
+"""With more captures than this, the file holds only the comparisons that people usually want."""
+
+_RELATIVE_IMPORT = re.compile(r'(?<= from ")(\.[^"]+)(?=";)')
+_START = 'import "web/offline.js";'
+
+
+def render_html(reports: Sequence[Report]) -> str:
+    """A page of these captures, which opens on the newest."""
+    entries = _entries(reports)
+    by_id = {entry.id: report for entry, report in zip(entries, reports, strict=True)}
+    _choose_baselines(entries)
+    files, plotly = web_files(), plotly_script()
+    import_map = json.dumps({"imports": dict(_modules(files))})
+    hashes = " ".join(
+        f"'sha256-{_base64(hashlib.sha256(script).digest())}'"
+        for script in (import_map.encode(), _START.encode(), plotly)
+    )
+    policy = f"default-src 'none'; script-src data: {hashes}; style-src 'unsafe-inline'; img-src data: blob:"
+    answers = {"captures": pack(listing(entries)), **dict(_answers(entries, by_id)), "plotly.min.js": compress(plotly)}
+    shown = newest(entries)
+    title = f"Layers · {shown.run} · step {shown.step}" if shown else "Layers"
+    return "\n".join(
+        [
+            '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<title>{_ascii(title)}</title>\n<link rel="icon" href="data:,">',
+            f"<style>\n{files['style.css']}</style>",
+            f'<script type="importmap">{import_map}</script>',
+            *(
+                f'<script type="application/gzip" id="{escape(path)}">{_base64(answer)}</script>'
+                for path, answer in answers.items()
+            ),
+            f'<script type="module">{_START}</script>\n</head>\n<body>',
+            # Previews of mail attachments run no scripts.
+            f"<noscript><pre>{_ascii(render(by_id[shown.id])) if shown else ''}</pre></noscript>",
+            "</body>\n</html>\n",
+        ]
+    )
+
+
+def _entries(reports: Sequence[Report]) -> list[Entry]:
+    runs = _run_names([report.path or "" for report in reports])
+    return [
+        Entry(capture_id(run, str(position)), run, report.step, report.context.created)
+        for position, (run, report) in enumerate(zip(runs, reports, strict=True))
+    ]
+
+
+def _run_names(paths: list[str]) -> list[str]:
+    """Only as much of each path as tells the runs apart: the file is for other people."""
+    folders = [
+        f"/{posixpath.dirname(path.partition('::')[0].replace(chr(92), '/'))}".removesuffix(f"/{FOLDER}").split("/")
+        for path in paths
+    ]
+    shared = 0
+    while all(len(folder) > shared + 1 and folder[shared] == folders[0][shared] for folder in folders) and folders:
+        shared += 1
+    return ["/".join(folder[shared:]) or "." for folder in folders]
+
+
+def _choose_baselines(entries: list[Entry]) -> None:
+    """A capture's predecessor and the first of its run, and between runs their last captures."""
+    runs = list(by_run(entries).values())
+    for run in runs:
+        for position, entry in enumerate(run):
+            usual = [run[0], run[max(position - 1, 0)], *(other[-1] for other in runs if entry is run[-1])]
+            others = entries if len(entries) <= ALL_PAIRS_UP_TO else usual
+            entry.baselines = sorted({other.id for other in others} - {entry.id})
+
+
+def _answers(entries: list[Entry], reports: dict[str, Report]) -> Iterator[tuple[str, bytes]]:
+    """What the tab's server would say, by the path that the page asks for."""
+    for entry in entries:
+        report = reports[entry.id]
+        for name, make in PARTS.items():
+            yield f"{name}?capture={entry.id}", pack(make(report))
+        for baseline in entry.baselines or ():
+            yield f"comparison?baseline={baseline}&capture={entry.id}", pack(comparison_part(reports[baseline], report))
+
+
+def _modules(files: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Each module as a data URL. Those have no folder, so relative imports become names in the import map."""
+    for path, text in files.items():
+        if path.endswith(".js"):
+            pieces = _RELATIVE_IMPORT.split(text)
+            folder = posixpath.dirname(f"web/{path}")
+            pieces[1::2] = [posixpath.normpath(posixpath.join(folder, target)) for target in pieces[1::2]]
+            yield f"web/{path}", f"data:text/javascript;base64,{_base64(''.join(pieces).encode())}"
+
+
+def _base64(payload: bytes) -> str:
+    return b64encode(payload).decode()
+
+
+def _ascii(text: str) -> str:
+    """Text that survives a shell that re-encodes what is redirected to a file."""
+    return escape(text).encode("ascii", "xmlcharrefreplace").decode()

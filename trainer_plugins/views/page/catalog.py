@@ -1,0 +1,138 @@
+"""The reports below TensorBoard's log folders, and the parts that were made of them."""
+
+import logging
+import os
+import posixpath
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from trainer_plugins.report.report import Report
+from trainer_plugins.report.storage import ReportError, read_report, scan
+from trainer_plugins.views.page.listing import Entry, capture_id, listing, newest
+from trainer_plugins.views.page.parts import PARTS, comparison_part, pack
+
+_KEPT_REPORTS = 3
+_KEPT_PARTS = 512
+_CHECK_S = 0.4
+# A file that is still being copied, or that the network failed to bring, may be readable later.
+_RECHECK_S = 10.0
+# Scans of a large or remote folder take at most this part of the time.
+_SCAN_SHARE = 0.1
+
+_logger = logging.getLogger("trainer_plugins")
+
+
+class Catalog:
+    """Knows captures by id, so that no path ever comes from a request. Safe to use from several threads.
+
+    `folders` maps each log folder or URL to the prefix of its runs' names.
+    """
+
+    def __init__(self, folders: Mapping[str, str]) -> None:
+        self._folders = folders
+        self._found: dict[str, tuple[Entry, str]] = {}
+        self._scan_problems: list[str] = []
+        self._next_scan = 0.0
+        self._scanning = threading.Lock()
+        self._readable: set[str] = set()
+        self._damaged: dict[str, tuple[str, float]] = {}
+        # With a lock for each capture, a request waits for a read that is under way instead of repeating it.
+        self._reading: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
+        self._report = lru_cache(_KEPT_REPORTS)(self._read)
+        self._part = lru_cache(_KEPT_PARTS)(lambda name, capture: pack(PARTS[name](self._report(capture))))
+
+    def __contains__(self, capture: str) -> bool:
+        return capture in self._found
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def refresh(self) -> None:
+        with self._scanning:
+            start = time.monotonic()
+            if start < self._next_scan:
+                return
+            found, problems = {}, []
+            for folder, prefix in self._folders.items():
+                try:
+                    files = scan(folder)
+                except Exception as error:  # Each remote file system has errors of its own.
+                    problems.append(f"{folder} could not be searched for reports: {error}")
+                    continue
+                for file in files:
+                    run = _text(posixpath.join(prefix, file.run) if file.run != "." else prefix or ".")
+                    capture = capture_id(run, os.path.basename(file.url.partition("::")[0]))
+                    if capture in found:
+                        capture = capture_id(run, file.url)
+                    found[capture] = Entry(capture, run, file.step, file.created), file.url
+            self._found, self._scan_problems = found, problems
+            self._next_scan = start + (time.monotonic() - start) / _SCAN_SHARE
+
+    def listing(self) -> dict[str, Any]:
+        found, damaged = self._found, dict(self._damaged)
+        problems = [*self._scan_problems, *(problem for key, (problem, _) in damaged.items() if key in found)]
+        return listing([entry for key, (entry, _) in found.items() if key not in damaged], list(map(_text, problems)))
+
+    def check(self) -> None:
+        """Read, for a moment, reports that nobody has opened, so that damaged ones are named."""
+        start = time.monotonic()
+        for capture in reversed(self._found):
+            if time.monotonic() - start > _CHECK_S:
+                return
+            if capture not in self._readable and self._damaged.get(capture, ("", 0.0))[1] <= start:
+                try:
+                    self._read(capture)
+                except ReportError as error:
+                    _logger.debug("%s", error)
+
+    def prepare(self) -> None:
+        """Make the parts that the page will ask for first, while the browser is still loading TensorBoard."""
+        entry = newest(entry for key, (entry, _) in self._found.items() if key not in self._damaged)
+        if entry is not None:
+            self.part("table", entry.id)
+            self.part("folds", entry.id)
+
+    def part(self, name: str, capture: str) -> bytes:
+        try:
+            with self._reading[capture]:
+                return self._part(name, capture)
+        except Exception as error:
+            return self._refusal(capture, error, fatal=name == "table")
+
+    def comparison(self, baseline: str, capture: str) -> bytes:
+        try:
+            return pack(comparison_part(self._report(baseline), self._report(capture)))
+        except Exception as error:
+            return self._refusal(capture, error, fatal=False)
+
+    def _read(self, capture: str) -> Report:
+        try:
+            report = read_report(self._found[capture][1])
+        except Exception as error:
+            raise ReportError(self._mark_damaged(capture, error)) from error
+        self._readable.add(capture)
+        self._damaged.pop(capture, None)
+        return report
+
+    def _refusal(self, capture: str, error: Exception, fatal: bool) -> bytes:
+        """A file can be well-formed and still hold values that make no sense. The other reports must go on showing."""
+        if not isinstance(error, ReportError):
+            _logger.warning("The Layers tab could not show a report.", exc_info=error)
+            if fatal:
+                self._mark_damaged(capture, error)
+        return pack({"damaged": _text(str(error))})
+
+    def _mark_damaged(self, capture: str, error: Exception) -> str:
+        url = self._found[capture][1] if capture in self._found else "A report"
+        problem = str(error) if isinstance(error, ReportError) else f"{url} cannot be read: {error!r}"
+        self._damaged[capture] = f"Skipped a report: {problem}", time.monotonic() + _RECHECK_S
+        return problem
+
+
+def _text(name: str) -> str:
+    """File names need not be valid Unicode, but JSON must be."""
+    return name.encode(errors="replace").decode()

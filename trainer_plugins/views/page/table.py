@@ -1,0 +1,72 @@
+"""What the first screen needs: the step's summary, the layers, and their self values by column.
+
+The browser adds children to their parents, which is far quicker than building `Report.layers()`.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer_plugins.report import tables
+from trainer_plugins.report.format import HOLDER_KINDS, MEMORY_METRICS, PHASES, Number, ReportData
+from trainer_plugins.report.report import Report
+
+_PEAK = "at_peak_bytes"
+
+
+def table_part(report: Report) -> dict[str, Any]:
+    data = report.data
+    index = layer_indexes(data)
+    return {
+        "summary": _summary(report),
+        "layers": {
+            "names": list(index),
+            "parents": [-1 if layer.parent is None else index[layer.parent] for layer in data.layers],
+            "types": [layer.type for layer in data.layers],
+        },
+        "slices": [*_phase_slices(data, index), *_memory_slices(data, index)],
+    }
+
+
+def layer_indexes(data: ReportData) -> dict[str, int]:
+    """The numbers by which the parts of the page refer to layers."""
+    return {layer.name: index for index, layer in enumerate(data.layers)}
+
+
+def _summary(report: Report) -> dict[str, Any]:
+    names = "step timed_steps step_us spread_us peak_bytes peak_rank flops_per_s mfu world_size missing_ranks"
+    names += " uncounted_ops unmeasured notes time_metric device_time context"
+    return {name: getattr(report, name) for name in names.split()} | {
+        "capacity_bytes": report.data.memory.capacity_bytes,
+        "metrics": [*tables.metric_names(report.data), *MEMORY_METRICS],
+        "custom_costs": tables.custom_costs(report.data),
+    }
+
+
+def _phase_slices(data: ReportData, index: dict[str, int]) -> list[dict[str, Any]]:
+    cells = defaultdict(list)
+    for cell in data.cells:
+        cells[cell.phase].append((index[cell.layer], cell.values))
+    metrics = [name for name in ("calls", *tables.metric_names(data)) if name not in data.unmeasured]
+    return [_slice(phase, cells[phase], metrics) for phase in PHASES]
+
+
+def _memory_slices(data: ReportData, index: dict[str, int]) -> list[dict[str, Any]]:
+    rows = data.memory.rows
+    sizes = [name for name in MEMORY_METRICS if name != _PEAK]
+    state = [(index[row.layer], {name: getattr(row, name) for name in sizes}) for row in rows]
+    slices = [_slice("", state, sizes)]
+    for kind in HOLDER_KINDS:
+        held = [(index[row.layer], {_PEAK: row.at_peak[kind]}) for row in rows if kind in row.at_peak]
+        slices.append(_slice(kind, held, [_PEAK]))
+    return slices
+
+
+def _slice(part: str, rows: Sequence[tuple[int, Mapping[str, Number | None]]], metrics: list[str]) -> dict[str, Any]:
+    """Columns that are all zero are left out."""
+    columns = {name: [values.get(name, 0) for _, values in rows] for name in metrics}
+    return {
+        "part": part,
+        "layers": [layer for layer, _ in rows],
+        "values": {name: column for name, column in columns.items() if column.count(0) < len(column)},
+    }

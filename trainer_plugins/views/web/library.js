@@ -1,0 +1,110 @@
+// Fetches the parts of captures on demand, and remembers the latest few.
+import { Capture } from "./model/capture.js";
+import { OpIndex } from "./model/ops.js";
+
+/** @import { Comparison, Entry, Finding, Host, Listing, MemoryPart, RanksPart } from "./types.js" */
+
+const REMEMBERED_PARTS = 40;
+
+/** A report that the server found but could not read. */
+export class DamagedReport extends Error {}
+
+export class Library {
+  /** @type {Map<string, Promise<any>>} */
+  #parts = new Map();
+
+  /** @param {Host} host */
+  constructor(host) {
+    this.host = host;
+  }
+
+  /**
+   * @param {boolean} check Also look for damage in reports that nobody has opened.
+   * @returns {Promise<Listing>}
+   */
+  listing(check) {
+    return this.host.read(check ? "captures?check=1" : "captures");
+  }
+
+  /** @param {string} path */
+  async #read(path) {
+    const part = await this.host.read(path);
+    if (part.damaged) throw new DamagedReport(part.damaged);
+    return part;
+  }
+
+  /**
+   * @template Part
+   * @param {string} path
+   * @param {(payload: any) => Part | Promise<Part>} [build]
+   * @returns {Promise<Part>}
+   */
+  #remember(path, build = (payload) => payload) {
+    const part = this.#parts.get(path) ?? this.#read(path).then(build);
+    part.catch(() => this.#parts.delete(path));
+    this.#parts.delete(path);
+    this.#parts.set(path, part);
+    for (const oldest of [...this.#parts.keys()].slice(0, -REMEMBERED_PARTS)) this.#parts.delete(oldest);
+    return part;
+  }
+
+  /** @param {Entry} entry */
+  capture({ id }) {
+    const folds = this.#remember(`folds?capture=${id}`);
+    return this.#remember(`table?capture=${id}`, async (table) => new Capture(id, table, await folds));
+  }
+
+  /**
+   * Reads a capture without keeping it, so that a pass over a long run does not fill the memory.
+   * @param {Entry} entry
+   */
+  async glimpse({ id }) {
+    return new Capture(id, await this.#read(`table?capture=${id}`), null);
+  }
+
+  /** @param {Capture} capture */
+  ops(capture) {
+    return this.#remember(`ops?capture=${capture.id}`, (payload) => new OpIndex(payload));
+  }
+
+  /**
+   * @param {Capture} capture
+   * @returns {Promise<Finding[]>}
+   */
+  findings(capture) {
+    return this.#remember(`findings?capture=${capture.id}`);
+  }
+
+  /**
+   * @param {Capture} capture
+   * @returns {Promise<MemoryPart>}
+   */
+  memory(capture) {
+    return this.#remember(`memory?capture=${capture.id}`);
+  }
+
+  /**
+   * @param {Capture} capture
+   * @returns {Promise<RanksPart>}
+   */
+  ranks(capture) {
+    return this.#remember(`ranks?capture=${capture.id}`);
+  }
+
+  /**
+   * @param {Capture} capture
+   * @returns {Promise<string>}
+   */
+  csv(capture) {
+    return this.#read(`csv?capture=${capture.id}`);
+  }
+
+  /**
+   * @param {Entry} baseline
+   * @param {Capture} capture
+   * @returns {Promise<Comparison>}
+   */
+  comparison(baseline, capture) {
+    return this.#remember(`comparison?baseline=${baseline.id}&capture=${capture.id}`);
+  }
+}

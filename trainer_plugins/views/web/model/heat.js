@@ -1,0 +1,39 @@
+// The rank × block tables of the heatmaps.
+
+/** @import { RanksPart } from "../types.js" */
+/** @typedef {(number | null)[][]} Matrix A row for each block and a column for each rank. */
+
+// A difference below this part of the step is noise, and must not be drawn in full colour.
+const FAINTEST_SCALE = 0.05;
+
+/** @param {(number | null)[]} values */
+export function median(values) {
+  const known = values.filter((value) => value !== null).sort((a, b) => a - b);
+  // The lower of two middles, so that of two ranks the slow one shows its whole excess.
+  return known.length ? known[(known.length - 1) >> 1] : null;
+}
+
+/**
+ * @param {RanksPart} ranks
+ * @param {number} worldSize
+ * @param {boolean} excess Whether to subtract each block's median rank.
+ */
+export function heat({ blocks, summaries }, worldSize, excess) {
+  const byRank = new Map(summaries.map((summary) => [summary[0], summary]));
+  const everyRank = Array.from({ length: worldSize }, (_, rank) => byRank.get(rank));
+  /** @type {(field: 5 | 6) => {times: Matrix, shades: Matrix}} */
+  const table = (field) => {
+    const times = blocks.map((_, block) => everyRank.map((summary) => summary?.[field][block] ?? null));
+    const shades = times.map((row) => {
+      const usual = excess && field === 5 ? (median(row) ?? 0) : 0;
+      return row.map((time) => (time === null ? null : Math.max(0, time - usual)));
+    });
+    return { times, shades };
+  };
+  const [work, wait] = [table(5), table(6)];
+  const floor = FAINTEST_SCALE * (median(summaries.map((summary) => summary[1])) ?? 0);
+  /** @param {Matrix} shades */
+  const scale = (shades) =>
+    shades.flat().reduce((/** @type {number} */ most, shade) => Math.max(most, shade ?? 0), floor);
+  return { work: { ...work, scale: scale(work.shades) }, wait: { ...wait, scale: scale(wait.shades) } };
+}

@@ -1,0 +1,168 @@
+// Arranges a capture as the rows of a table: a tree, a flat list, or groups by class or by op.
+import { shortName } from "./capture.js";
+import { layerTitle } from "./metrics.js";
+import { groupBy } from "./ops.js";
+import { several } from "./units.js";
+
+/** @import { State } from "../state.js" */
+/** @import { Capture, LayerNode, Sum, Tree } from "./capture.js" */
+/** @import { OpIndex, OpLine } from "./ops.js" */
+
+/**
+ * @typedef {object} Row
+ * @property {string} key The same in every capture of a model.
+ * @property {string} label
+ * @property {string} note What stands beside the label: a class, or a number of layers.
+ * @property {LayerNode | null} node Null for a class or an op.
+ * @property {Sum} sum
+ * @property {Row[]} children
+ * @property {string[]} [ops] The ops here that match the search.
+ */
+
+/** @typedef {{capture: Capture, tree: Tree, ops: OpIndex | null, scope: string, text: string}} Request */
+
+/**
+ * @param {Capture} capture
+ * @param {OpIndex | null} ops Needed only to search or to group by op.
+ * @param {State} state
+ * @returns {Row[]}
+ */
+export function arrange(capture, ops, { group, fold, scope, search }) {
+  const arrangement = { flat: flatRows, class: classRows, op: opRows }[group] ?? treeRows;
+  return arrangement({ capture, tree: capture.tree(fold === "on"), ops, scope, text: searchText(search) });
+}
+
+/** @param {string} search */
+export function searchText(search) {
+  return search.trim().toLowerCase().replace("::", ".");
+}
+
+/**
+ * @param {Request} request
+ * @param {LayerNode} node
+ * @returns {Row}
+ */
+function layerRow({ capture, scope }, node) {
+  const note = capture.types[node.members[0]];
+  const sum = capture.sum(node.members, scope);
+  return { key: `layer ${node.name}`, label: layerTitle(node.name), note, node, sum, children: [] };
+}
+
+/**
+ * Returns a function that gives a node's row if its name, its class or one of its own ops matches the search.
+ * @param {Request} request
+ * @returns {(node: LayerNode) => Row | null}
+ */
+function matcher(request) {
+  const { capture, ops, text } = request;
+  if (!text) return (node) => layerRow(request, node);
+  const running = ops?.search(text);
+  return (node) => {
+    const names = [
+      layerTitle(node.name),
+      capture.types[node.members[0]],
+      ...node.members.map((at) => capture.names[at]),
+    ];
+    const found = [...new Set(node.members.flatMap((layer) => [...(running?.get(layer) ?? [])]))];
+    const matches = found.length || names.some((name) => name.toLowerCase().includes(text));
+    return matches ? { ...layerRow(request, node), ops: found } : null;
+  };
+}
+
+/** @param {Request} request */
+function treeRows(request) {
+  const match = matcher(request);
+  /** @type {(node: LayerNode) => Row[]} */
+  const visit = (node) => {
+    const children = node.children.flatMap(visit);
+    const row = match(node) ?? (children.length ? layerRow(request, node) : null);
+    return row ? [{ ...row, label: layerTitle(shortName(node)), children }] : [];
+  };
+  return request.tree.roots.flatMap(visit);
+}
+
+/** @param {Request} request */
+function flatRows(request) {
+  const match = matcher(request);
+  return request.tree.nodes.flatMap((node) => match(node) ?? []);
+}
+
+/**
+ * @param {Request} request
+ * @returns {Row[]}
+ */
+function classRows(request) {
+  const { capture, scope } = request;
+  return [...groupBy(flatRows(request), (row) => row.note || row.label)].map(([type, children]) => {
+    const members = new Set(children.flatMap((row) => row.node?.members ?? []));
+    /** @type {(layer: number) => boolean} */
+    const nested = (layer) => layer >= 0 && (members.has(capture.parents[layer]) || nested(capture.parents[layer]));
+    // A Sequential inside a Sequential is already part of the outer one's total.
+    const summed = [...members].filter((layer) => scope === "self" || !nested(layer));
+    return {
+      key: `class ${type}`,
+      label: type,
+      note: several(members.size, "layer"),
+      node: null,
+      sum: capture.sum(summed, scope),
+      children: children.map((row) => ({ ...row, note: "" })),
+    };
+  });
+}
+
+/**
+ * @param {Request} request
+ * @returns {Row[]}
+ */
+function opRows(request) {
+  const { capture, tree, ops, text } = request;
+  if (!ops) return [];
+  /** @param {OpLine} line */
+  const matches = ({ op, layer }) =>
+    [op, capture.names[layer], capture.types[layer]].some((name) => name.toLowerCase().includes(text));
+  return [...groupBy(text ? ops.lines.filter(matches) : ops.lines, (line) => line.op)].map(([op, lines]) => ({
+    key: `op ${op}`,
+    label: op,
+    note: several(new Set(lines.map((line) => line.layer)).size, "layer"),
+    node: null,
+    sum: ops.sum(lines),
+    children: [...groupBy(lines, (line) => tree.nodeOf[line.layer])].map(([node, own]) => ({
+      ...layerRow(request, node),
+      key: `op ${op} in ${node.name}`,
+      sum: ops.sum(own),
+    })),
+  }));
+}
+
+/**
+ * The rows to open first: the model, and from the costliest root down, the costliest child at each level.
+ * @param {Capture} capture
+ * @param {Row[]} roots
+ * @param {string} metric
+ */
+export function expensivePath(capture, roots, metric) {
+  /** @param {Row} row */
+  const cost = (row) => capture.sum(row.node?.members ?? [])(metric, null) ?? 0;
+  const keys = [];
+  for (let rows = roots.filter((row) => row.node && row.children.length); rows.length; ) {
+    const costliest = rows.reduce((best, row) => (cost(row) > cost(best) ? row : best));
+    keys.push(costliest.key);
+    rows = costliest.children;
+  }
+  return keys;
+}
+
+/**
+ * The rows from a root down to the first that is wanted.
+ * @param {Row[]} rows
+ * @param {(row: Row) => boolean} wanted
+ * @returns {Row[] | null}
+ */
+export function pathTo(rows, wanted) {
+  for (const row of rows) {
+    if (wanted(row)) return [row];
+    const rest = pathTo(row.children, wanted);
+    if (rest) return [row, ...rest];
+  }
+  return null;
+}

@@ -1,0 +1,102 @@
+// A plotly chart in the page's theme. Plotly is large, so it loads once the first table is on screen.
+import { h } from "../dom.js";
+import { colourOf } from "./figures.js";
+
+/** @import { Scene } from "../types.js" */
+
+/** @type {Promise<any> | undefined} */
+let plotly;
+
+/** @param {Scene} scene */
+function loadPlotly({ library }) {
+  plotly ??= new Promise((painted) => requestAnimationFrame(() => setTimeout(painted, 50)))
+    .then(library.host.loadPlotly)
+    .then(() => Reflect.get(window, "Plotly"));
+  plotly.catch(() => (plotly = undefined));
+  return plotly;
+}
+
+/**
+ * Plotly reads tags and entities in every label.
+ * @param {string} text
+ */
+export function plain(text) {
+  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+/** @param {string} property A custom property of the theme. */
+export function themed(property) {
+  return getComputedStyle(document.documentElement).getPropertyValue(property).trim();
+}
+
+/** @param {string | null} part */
+export function partColour(part) {
+  return themed(colourOf(part));
+}
+
+/** @param {object} [settings] */
+export function axis(settings) {
+  const line = themed("--line");
+  return { gridcolor: line, linecolor: line, zeroline: false, automargin: true, ticklabelstandoff: 6, ...settings };
+}
+
+/**
+ * Round ticks from zero, in the page's own units.
+ * @param {number} largest
+ * @param {(value: number) => string} format
+ */
+export function ticks(largest, format) {
+  const power = 10 ** Math.floor(Math.log10((largest || 1) / 5));
+  const step = power * ([1, 2, 5].find((factor) => largest / (factor * power) <= 6) ?? 10);
+  const tickvals = Array.from({ length: Math.floor(largest / step) + 2 }, (_, at) => at * step);
+  return { tickvals, ticktext: tickvals.map((value) => format(value)), rangemode: "tozero" };
+}
+
+export class Chart {
+  #listening = false;
+  #draws = 0;
+  #event;
+  /** @type {(point: any) => void} */
+  #click = () => {};
+
+  /**
+   * @param {string} name
+   * @param {string} event The event of plotly for a click on this kind of chart.
+   */
+  constructor(name, event = "plotly_click") {
+    this.#event = event;
+    this.element = h("div", { class: "chart", role: "img", "aria-label": name });
+  }
+
+  /**
+   * @param {Scene} scene
+   * @param {object[]} traces
+   * @param {object} layout
+   * @param {(point: any) => void} click
+   */
+  async draw(scene, traces, layout, click) {
+    const turn = ++this.#draws;
+    const Plotly = await loadPlotly(scene);
+    if (turn !== this.#draws) return;
+    const { element } = this;
+    const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: themed("--text") };
+    const theme = {
+      font,
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      margin: { l: 8, r: 12, t: 8, b: 8 },
+      showlegend: false,
+      hoverlabel: { font, align: "left", bgcolor: themed("--page"), bordercolor: themed("--muted") },
+    };
+    const size = () => ({ width: element.clientWidth || 600, height: element.clientHeight || 200 });
+    this.#click = click;
+    await Plotly.react(element, traces, { ...theme, ...layout, ...size() }, { displayModeBar: false, showTips: false });
+    if (this.#listening) return;
+    this.#listening = true;
+    Reflect.get(element, "on").call(element, this.#event, (/** @type {any} */ { points }) => {
+      this.#click(points[0]);
+      return false;
+    });
+    new ResizeObserver(() => element.clientWidth && Plotly.relayout(element, size())).observe(element);
+  }
+}

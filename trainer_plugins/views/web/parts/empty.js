@@ -1,0 +1,48 @@
+// What shows before the first capture.
+import { h } from "../dom.js";
+
+const WAYS = [
+  [
+    "Lightning",
+    `from trainer_callbacks.lightning import LayerProfilerCallback
+
+Trainer(callbacks=[LayerProfilerCallback()])`,
+  ],
+  [
+    "Hugging Face Trainer",
+    `from trainer_callbacks.huggingface import LayerProfilerCallback
+
+Trainer(model, args, callbacks=[LayerProfilerCallback()])`,
+  ],
+  [
+    "Your own loop",
+    `from trainer_plugins import LayerProfiler
+
+with LayerProfiler(model, log_dir="runs/a") as profiler:
+    for batch in loader:
+        with profiler.step():
+            train_step(batch)`,
+  ],
+  [
+    "From the command line",
+    `trainer-plugins run -- python train.py
+trainer-plugins import trace.json --log-dir runs/trace
+trainer-plugins demo --log-dir runs/demo`,
+  ],
+];
+
+/** @param {boolean} live */
+export function emptyState(live) {
+  return h(
+    "section",
+    { class: "empty" },
+    h("h1", {}, "No captures yet"),
+    h(
+      "p",
+      {},
+      "Turn profiling on in one of these ways. By default it captures step 5, then every 1,000th. ",
+      live && "A capture appears here as soon as it is written below TensorBoard's log folder.",
+    ),
+    h("div", { class: "ways" }, ...WAYS.map(([title, code]) => h("div", {}, h("h2", {}, title), h("pre", {}, code)))),
+  );
+}

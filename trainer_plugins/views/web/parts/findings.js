@@ -1,0 +1,65 @@
+// What to fix, at the top of the page.
+import { changeDetector, fill, h } from "../dom.js";
+import { sentenceCase } from "../model/metrics.js";
+import { duration, several, size } from "../model/units.js";
+import { layerLink } from "./controls.js";
+
+/** @import { Finding, Part, Scene } from "../types.js" */
+
+const ALWAYS_SHOWN = 3;
+
+/**
+ * @param {Scene} scene
+ * @param {Finding} finding
+ */
+function entry(scene, finding) {
+  const { kind, message, where, layers, saves_us, saves_bytes } = finding;
+  const savings = [saves_us && saves_us > 0 && duration(saves_us), saves_bytes && saves_bytes > 0 && size(saves_bytes)];
+  const worth = savings.filter(Boolean).join(" and ");
+  return h(
+    "li",
+    { "data-kind": kind },
+    h("div", {}, h("strong", {}, sentenceCase(kind)), worth && h("span", { class: "worth" }, `saves up to ${worth}`)),
+    h("p", {}, emphasised(message, finding.change)),
+    layers.length > 0 && layerLink(scene, layers, where),
+  );
+}
+
+/**
+ * @param {string} message
+ * @param {string} change The sentence in it that says what to do.
+ */
+function emphasised(message, change) {
+  const at = message.indexOf(change);
+  return at < 0 ? [message] : [message.slice(0, at), h("em", {}, change), message.slice(at + change.length)];
+}
+
+/** @returns {Part} */
+export function findings() {
+  const element = h("section", { class: "findings", "aria-label": "Findings" });
+  const changed = changeDetector();
+  let shown = "";
+  return {
+    element,
+    async update(scene) {
+      const { capture, library } = scene;
+      if (!changed(capture)) return;
+      shown = capture.id;
+      element.setAttribute("aria-busy", "true");
+      const found = await library.findings(capture).catch((error) => {
+        scene.fail(error);
+        return [];
+      });
+      if (shown !== capture.id) return;
+      element.removeAttribute("aria-busy");
+      const entries = found.map((finding) => entry(scene, finding));
+      const rest = entries.splice(ALWAYS_SHOWN);
+      fill(
+        element,
+        entries.length > 0 && h("ul", {}, entries),
+        rest.length > 0 &&
+          h("details", {}, h("summary", {}, several(rest.length, "smaller finding")), h("ul", {}, rest)),
+      );
+    },
+  };
+}

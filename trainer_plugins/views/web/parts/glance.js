@@ -1,0 +1,104 @@
+// The step at a glance: its time by phase, its peak memory and its rate of work.
+import { changeDetector, fill, h } from "../dom.js";
+import { missing } from "../model/capture.js";
+import { describe } from "../model/metrics.js";
+import { duration, percent, size } from "../model/units.js";
+import { breakdown, figure } from "./figures.js";
+
+/** @import { Capture, Reading } from "../model/capture.js" */
+/** @import { Child } from "../dom.js" */
+/** @import { Part } from "../types.js" */
+
+/**
+ * @param {string} title
+ * @param {Child} value
+ * @param {Child[]} remarks
+ */
+function tile(title, value, ...remarks) {
+  return h(
+    "div",
+    { class: "tile", "data-tile": title },
+    h("h2", {}, title),
+    h("div", { class: "big" }, value),
+    h("div", { class: "muted" }, remarks.filter(Boolean).join(" · ")),
+  );
+}
+
+/**
+ * @param {number | null} value
+ * @param {string | undefined} reason Why there is no value.
+ * @param {boolean} atLeast
+ * @returns {Reading}
+ */
+function reading(value, reason, atLeast = false) {
+  if (value === null) return missing(reason ?? "It was not measured.");
+  return { value, atLeast, reason: atLeast ? "Some ops have no FLOP formula." : "" };
+}
+
+/** @param {Capture} capture */
+function tiles(capture) {
+  const { summary } = capture;
+  const { unmeasured, step_us, device_time, peak_bytes, capacity_bytes, mfu } = summary;
+  const work = capture.read(capture.whole, capture.measured("flops") ? "flops" : "timed_flops");
+  const atLeast = summary.uncounted_ops.length > 0;
+  const bound = atLeast ? "≥ " : "";
+  const rate = reading(summary.flops_per_s, unmeasured.timed_flops ?? unmeasured.host_us, atLeast);
+  return [
+    device_time &&
+      tile(
+        "Device busy",
+        figure(reading(device_time.busy_us, undefined), { format: duration }),
+        `idle ${duration(device_time.idle_us)}`,
+        device_time.exposed_communication_us > 0 && `exposed comm. ${duration(device_time.exposed_communication_us)}`,
+      ),
+    tile(
+      "Peak memory",
+      figure(reading(peak_bytes, unmeasured.peak_bytes ?? unmeasured.at_peak_bytes), { format: size }),
+      peak_bytes === null && "not measured",
+      peak_bytes !== null && capacity_bytes
+        ? `${percent(peak_bytes / capacity_bytes)} of ${size(capacity_bytes)}`
+        : null,
+      peak_bytes !== null && summary.world_size > 1 && `on rank ${summary.peak_rank}`,
+    ),
+    tile(
+      "Throughput",
+      figure(rate, describe("flops_per_s")),
+      work.value === null ? "not measured" : `${bound}${describe("flops").format(work.value)} a step`,
+    ),
+    (mfu !== null || (device_time !== null && step_us !== null)) &&
+      tile(
+        "MFU",
+        figure(reading(mfu, rate.value === null ? rate.reason : UNKNOWN_PEAK, atLeast), { format: percent }),
+        mfu !== null ? "of the device's peak" : rate.value === null ? "not measured" : "peak not known",
+      ),
+  ];
+}
+
+const UNKNOWN_PEAK = "The peak FLOP/s of this device and dtype is not known. Set the option peak_flops.";
+
+/** @returns {Part} */
+export function glance() {
+  const element = h("section", { class: "glance", "aria-label": "The step at a glance" });
+  const changed = changeDetector();
+  return {
+    element,
+    update({ capture, metric }) {
+      const split = metric === "host_us" ? metric : capture.leadingMetric;
+      if (!changed(capture, split)) return;
+      const { step_us, spread_us, unmeasured, timed_steps } = capture.summary;
+      const { title, format } = describe(split);
+      const total = format(capture.whole(split, null));
+      fill(
+        element,
+        tile(
+          "Step time",
+          figure(reading(step_us, unmeasured.host_us), { format: duration }),
+          spread_us !== null && `± ${duration(spread_us)}`,
+          timed_steps === 0 && "not timed",
+        ),
+        h("div", { class: "tile phases" }, h("h2", {}, `${title} by phase · ${total}`), breakdown(capture, split)),
+        tiles(capture),
+      );
+    },
+  };
+}

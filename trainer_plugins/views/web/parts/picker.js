@@ -1,0 +1,112 @@
+// The top bar: which run and step, where it ran, and the ways to take it elsewhere.
+import { changeDetector, fill, h } from "../dom.js";
+import { several } from "../model/units.js";
+import { linkTo } from "../state.js";
+import { menu } from "./controls.js";
+
+/** @import { Entry, Part, Run, Scene, Summary } from "../types.js" */
+/** @import { Choice } from "./controls.js" */
+
+const LATEST = "latest";
+
+/**
+ * The step, with the time of day if the run has that step more than once.
+ * @param {Run} run
+ * @param {Entry} entry
+ */
+export function stepTitle(run, entry) {
+  const twin = run.captures.some((other) => other !== entry && other.step === entry.step);
+  return twin ? `${entry.step} (${new Date(entry.created * 1000).toLocaleString()})` : String(entry.step);
+}
+
+/** @param {Summary} summary */
+function setting({ context, world_size, timed_steps }) {
+  return [
+    context.source !== "live" && context.source,
+    context.device_name || context.device,
+    world_size > 1 && several(world_size, "rank"),
+    timed_steps ? several(timed_steps, "timed step") : "counted only",
+    (context.micro_batches ?? 1) > 1 && `${context.micro_batches} micro-batches`,
+    context.compiled && "compiled",
+    context.versions.torch && `torch ${context.versions.torch}`,
+  ]
+    .filter(Boolean)
+    .join(" · ");
+}
+
+/** @param {Scene} scene */
+async function download({ library, capture, run }) {
+  // Excel needs the byte-order mark to read the file as UTF-8.
+  const text = await library.csv(capture);
+  const href = URL.createObjectURL(new Blob([/^[ -~\n]*$/.test(text) ? "" : "\ufeff", text], { type: "text/csv" }));
+  const name = `layers-${run.name}-step-${capture.summary.step}`.replace(/[^\p{L}\p{N}_]+/gu, "-");
+  h("a", { href, download: `${name}.csv` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** @returns {Part} */
+export function picker() {
+  const choices = h("div", { class: "choices" });
+  const where = h("span", { class: "setting muted" });
+  const link = h("input", { readonly: true, hidden: true, "aria-label": "Link", onblur: () => (link.hidden = true) });
+  const copy = h("button", { class: "action", onclick: () => copyLink() }, "Copy link");
+  const csv = h("button", { class: "action", onclick: () => download(scene).catch(scene.fail) }, "Download CSV");
+  const changed = changeDetector();
+  /** @type {Scene} */
+  let scene;
+
+  async function copyLink() {
+    link.value = linkTo({ ...scene.state, capture: scene.entry.id }, scene.library.host.window.location.href);
+    try {
+      await navigator.clipboard.writeText(link.value);
+      copy.textContent = "Copied";
+      setTimeout(() => (copy.textContent = "Copy link"), 1500);
+    } catch {
+      // Browsers keep the clipboard from pages on plain HTTP, as a TensorBoard on another machine usually is.
+      link.hidden = false;
+      link.select();
+    }
+  }
+
+  return {
+    element: h("header", { class: "picker" }, choices, where, link, copy, csv),
+    update(next) {
+      scene = next;
+      const { listing, run, entry, state, set, capture, library } = scene;
+      if (!changed(listing, entry, state.capture)) return;
+      const at = run.captures.indexOf(entry);
+      /** @type {Choice[]} */
+      const steps = run.captures.map((each) => [each.id, stepTitle(run, each)]);
+      if (library.host.live) steps.push([LATEST, `${run.newest.step} (latest)`]);
+      /** @type {(name: string, text: string, to: Entry | undefined) => HTMLElement} */
+      const arrow = (name, text, to) => {
+        const onclick = () => set({ capture: to?.id });
+        return h(
+          "button",
+          { class: "action arrow", name, title: name, "aria-label": name, disabled: !to, onclick },
+          text,
+        );
+      };
+      const runs = listing.runs.map(({ name }) => /** @type {Choice} */ ([name, name]));
+      const chosen = state.capture ?? (library.host.live ? LATEST : entry.id);
+      fill(
+        choices,
+        h(
+          "label",
+          {},
+          "Run",
+          menu("Run", runs, run.name, (name) => set({ run: name, capture: null })),
+        ),
+        h(
+          "label",
+          {},
+          "Step",
+          menu("Step", steps.reverse(), chosen, (id) => set({ capture: id === LATEST ? null : id })),
+        ),
+        arrow("Previous capture", "‹", run.captures[at - 1]),
+        arrow("Next capture", "›", run.captures[at + 1]),
+      );
+      where.title = where.textContent = setting(capture.summary);
+    },
+  };
+}

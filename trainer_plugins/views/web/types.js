@@ -1,0 +1,156 @@
+// The shapes of what the server sends, and of what the parts of the page share.
+
+/** @import { Library } from "./library.js" */
+/** @import { Capture } from "./model/capture.js" */
+/** @import { State } from "./state.js" */
+
+/**
+ * What differs between TensorBoard and the HTML file.
+ * @typedef {object} Host
+ * @property {boolean} live Whether captures can still arrive.
+ * @property {Window} window The window whose address holds the link.
+ * @property {Promise<unknown>} styled
+ * @property {(path: string) => Promise<any>} read
+ * @property {() => Promise<unknown>} loadPlotly
+ */
+
+/**
+ * What every part of the page draws from.
+ * @typedef {object} Scene
+ * @property {State} state
+ * @property {(change: Partial<State>) => void} set
+ * @property {(layers: string[]) => void} show Goes to a layer, or to the same one in several blocks, in the tree.
+ * @property {boolean} reveal Whether to scroll to the selected layer.
+ * @property {(error: unknown) => void} fail Shows an error to the user.
+ * @property {Library} library
+ * @property {Listing} listing
+ * @property {Run} run
+ * @property {Entry} entry
+ * @property {Capture} capture
+ * @property {string} metric
+ * @property {boolean} dark
+ */
+
+/** @typedef {{element: HTMLElement, update: (scene: Scene) => unknown}} Part */
+/** @typedef {Part & {tools: HTMLElement}} View */
+
+/** @typedef {{id: string, step: number, created: number, baselines?: string[]}} Entry */
+/** @typedef {{name: string, captures: Entry[], newest: Entry}} Run */
+/** @typedef {{runs: Run[], newest: string | null, problems: string[]}} Listing */
+
+/**
+ * @typedef {object} Summary
+ * @property {number} step
+ * @property {number} timed_steps
+ * @property {number | null} step_us
+ * @property {number | null} spread_us
+ * @property {number | null} peak_bytes
+ * @property {number} peak_rank
+ * @property {number | null} capacity_bytes
+ * @property {number | null} flops_per_s
+ * @property {number | null} mfu
+ * @property {number} world_size
+ * @property {number[]} missing_ranks
+ * @property {string[]} uncounted_ops
+ * @property {Record<string, string>} unmeasured
+ * @property {string[]} notes
+ * @property {string} time_metric
+ * @property {string[]} custom_costs
+ * @property {string[]} metrics
+ * @property {{busy_us: number, idle_us: number, exposed_communication_us: number} | null} device_time
+ * @property {Context} context
+ */
+
+/**
+ * @typedef {object} Context
+ * @property {string} source
+ * @property {string} device
+ * @property {string} device_name
+ * @property {Record<string, string>} versions
+ * @property {number | null} micro_batches
+ * @property {boolean} compiled
+ * @property {boolean} complete
+ * @property {number | null} plain_step_us
+ * @property {number | null} overhead
+ * @property {number | null} cost_us
+ */
+
+/**
+ * Self values of some layers in one part: a phase, a kind of memory, or "" for metrics that have no parts.
+ * @typedef {{part: string, layers: number[], values: Record<string, (number | null)[]>}} Slice
+ */
+
+/**
+ * @typedef {object} TablePart
+ * @property {Summary} summary
+ * @property {{names: string[], parents: number[], types: string[]}} layers
+ * @property {Slice[]} slices
+ */
+
+/** @typedef {{of_layer: number[], names: string[], lags: Record<number, string>}} FoldsPart */
+
+/**
+ * One op at one set of shapes, in one layer and phase. `calls`, `sources` and the keys of `kernels` index the lists of
+ * the part.
+ * @typedef {[layer: number, phase: string, op: string, rank: number, calls: number[], sources: number[],
+ *   values: Record<string, number | null>, kernels: Record<string, number>, fused: string[]]} OpRecord
+ */
+/**
+ * @typedef {{metrics: string[], calls: string[], sources: string[], kernel_names: string[],
+ *   lines: OpRecord[]}} OpsPart
+ */
+
+/**
+ * @typedef {object} Finding
+ * @property {string} kind
+ * @property {string} message
+ * @property {string} change
+ * @property {string} where
+ * @property {string[]} layers
+ * @property {number | null} saves_us
+ * @property {number | null} saves_bytes
+ */
+
+/**
+ * @typedef {object} MemoryPart
+ * @property {string} source
+ * @property {[layer: string, phase: string] | null} peak_owner
+ * @property {[position: number, bytes: number, layer: string, phase: string][]} curve
+ */
+
+/**
+ * @typedef {[rank: number, step_us: number | null, work_us: number | null, wait_us: number | null,
+ *   peak_bytes: number | null, block_work_us: (number | null)[], block_wait_us: (number | null)[]]} RankSummary
+ */
+/**
+ * @typedef {{layer: string, phase: string, holders: number, min: number, mean: number, max: number,
+ *   max_rank: number}} RankStat
+ */
+/**
+ * @typedef {{layer: string, collective: string, calls: number | null, bytes: number | null, wait_us: number | null,
+ *   max_wait_us: number | null, max_rank: number | null}} Collective
+ */
+/** @typedef {{blocks: string[], summaries: RankSummary[], stats: RankStat[], collectives: Collective[]}} RanksPart */
+
+/**
+ * @typedef {{a: number, b: number, delta: number, fraction: number | null, noise: number | null,
+ *   significant: boolean}} Change
+ */
+/**
+ * @typedef {{layer: string, layers: string[], type: string, phase: string, op: string | null, shapes: number[][],
+ *   status: string, weight: number, changes: Record<string, Change>}} ChangedRow
+ */
+/** @typedef {{rows: ChangedRow[], changed: number, noise: number}} ChangedRows */
+/**
+ * @typedef {object} Comparison
+ * @property {string | null} time_metric
+ * @property {Record<string, Change>} totals
+ * @property {string[]} added_layers
+ * @property {string[]} removed_layers
+ * @property {string[]} notes
+ * @property {ChangedRows} layers
+ * @property {ChangedRows} ops
+ * @property {ChangedRows} state
+ */
+
+export {};
