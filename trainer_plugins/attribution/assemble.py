@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from trainer_plugins.attribution.events import Args, Share, TensorArg
 from trainer_plugins.attribution.memory import MemoryUse
 from trainer_plugins.attribution.sweep import Attribution
@@ -192,7 +194,8 @@ class Draft:
         memory.curve = [
             type(point)(point.position, point.bytes, holder(point.layer), point.phase) for point in fullest.curve
         ]
-        memory.highs = [(holder(layer), phase, level) for (layer, phase), level in fullest.highs.items()]
+        memory.stages = [replace(stage, layer=holder(stage.layer)) for stage in fullest.stages]
+        memory.outlived = {holder(layer): size for layer, size in fullest.outlived.items()}
 
     def leave_without_memory(self, reason: str) -> None:
         self.leave_unmeasured((*ALLOCATION_METRICS, "at_peak_bytes", "peak_bytes"), reason)

@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from trainer_plugins.report.format import (
@@ -16,6 +17,7 @@ from trainer_plugins.report.format import (
     UNKNOWN,
     CurvePoint,
     Owner,
+    Stage,
 )
 
 CURVE_BUCKETS = 150
@@ -74,7 +76,8 @@ class MemoryUse:
     at_peak: dict[str, Counter[str]] = field(default_factory=dict)
     allocated: dict[Owner, int] = field(default_factory=dict)
     retained: dict[str, int] = field(default_factory=dict)
-    highs: dict[Owner, int] = field(default_factory=dict)
+    outlived: dict[str, int] = field(default_factory=dict)
+    stages: list[Stage] = field(default_factory=list)
     curve: list[CurvePoint] = field(default_factory=list)
 
 
@@ -91,7 +94,8 @@ def replay(log: MemoryLog) -> MemoryUse:
     existing_freed_at: dict[int, int] = {}
     levels = array("q")
     allocated: dict[Owner, int] = defaultdict(int)
-    highs: dict[Owner, int] = {}
+    stage_starts: list[int] = []
+    running: Owner | None = None
     held: dict[str, int] = defaultdict(int)
     retained: dict[str, int] = {}
     backward_starts = set(log.backward_starts)
@@ -118,10 +122,11 @@ def replay(log: MemoryLog) -> MemoryUse:
             allocated[owner] += size
             if owner[1] == FORWARD:
                 held[owner[0]] += size
-            if level > highs.get(owner, 0):
-                highs[owner] = level
-                if level > peak:
-                    peak, peak_index, unexplained_at_peak = level, index, unexplained
+            if owner != running:
+                running = owner
+                stage_starts.append(index)
+            if level > peak:
+                peak, peak_index, unexplained_at_peak = level, index, unexplained
         levels.append(level)
     if count in backward_starts and sum(held.values()) > sum(retained.values()):
         retained = dict(held)
@@ -136,6 +141,7 @@ def replay(log: MemoryLog) -> MemoryUse:
         if sizes[index] > 0 and freed_at[index] > peak_index:
             at_peak[owners[index][0]][_kind(log, index, freed_at[index])] += sizes[index]
 
+    stages, outlived = _fullest_pass(log, levels, freed_at, stage_starts)
     return MemoryUse(
         source=log.source,
         steps=max(1, len(log.step_starts)),
@@ -144,7 +150,8 @@ def replay(log: MemoryLog) -> MemoryUse:
         at_peak=at_peak,
         allocated=allocated,
         retained={layer: size for layer, size in retained.items() if size},
-        highs=highs,
+        outlived=outlived,
+        stages=stages,
         curve=_curve(log, levels, start_level, peak_index),
     )
 
@@ -158,6 +165,45 @@ def _kind(log: MemoryLog, made: int, freed: int) -> str:
         following = bisect_right(ends, made)
         return "gradients" if following < len(ends) and freed >= ends[following] else "backward"
     return "optimizer_state" if phase == OPTIMIZER and freed == len(log) else "other"
+
+
+def _fullest_pass(
+    log: MemoryLog, levels: "array[int]", freed_at: "array[int]", starts: list[int]
+) -> tuple[list[Stage], dict[str, int]]:
+    """The stages of the fullest forward and backward pass, and the activations that outlived it."""
+    owners, sizes = log.owners, log.sizes
+    passes: list[list[tuple[int, int, int]]] = [[]]
+    others: dict[str, tuple[int, int, int]] = {}
+    after_backward = False
+    for first, end in pairwise([*starts, len(log)]):
+        phase, run = owners[first][1], (max(levels[first:end]), first, end)
+        if phase not in (FORWARD, BACKWARD, RECOMPUTE):
+            others[phase] = max(run, others.get(phase, run))
+            continue
+        if phase == FORWARD and after_backward:
+            passes.append([])
+        after_backward = phase != FORWARD
+        passes[-1].append(run)
+    runs = max(passes, key=lambda runs: max(runs, default=()))
+    outlived: Counter[str] = Counter()
+    if runs and (following := bisect_right(log.backward_ends, runs[-1][1])) < len(log.backward_ends):
+        for index in range(runs[0][1], runs[-1][1]):
+            if sizes[index] > 0 and freed_at[index] >= log.backward_ends[following] and owners[index][1] == FORWARD:
+                outlived[owners[index][0]] += sizes[index]
+    stages = [
+        Stage(*owners[first], levels[first] - sizes[first], high, _output_bytes(log, freed_at, first, end))
+        for high, first, end in (*runs, *others.values())
+    ]
+    return stages, dict(outlived)
+
+
+def _output_bytes(log: MemoryLog, freed_at: "array[int]", first: int, end: int) -> int:
+    """The last allocation to survive a forward stage, passing over the two statistics that follow a norm's output."""
+    if log.owners[first][1] != FORWARD:
+        return 0
+    survivors = (log.sizes[i] for i in reversed(range(first, end)) if log.sizes[i] > 0 and freed_at[i] >= end)
+    last = list(islice(survivors, 3))
+    return next((size for size in last if size * 16 >= max(last)), 0)
 
 
 def _curve(log: MemoryLog, levels: "array[int]", start_level: int, peak_index: int) -> list[CurvePoint]:

@@ -123,11 +123,25 @@ class CurvePoint(Struct, array_like=True, frozen=True):
     phase: str
 
 
+class Stage(Struct, array_like=True, frozen=True, gc=False):
+    """Allocations in a row by one layer in one phase.
+
+    It has the bytes in use before the first, the most during them, and the size of the tensor that they ended in.
+    """
+
+    layer: str
+    phase: str
+    start_bytes: int
+    high_bytes: int
+    output_bytes: int = 0
+
+
 class Memory(Struct, kw_only=True):
     """Memory of the training device over the fullest recorded step.
 
-    `source` is "allocator" (positions are microseconds) or "storages" (positions count ops). `highs` has, for each
-    layer and phase that allocated, the most that was in use while it did.
+    `source` is "allocator" (positions are microseconds) or "storages" (positions count ops). `stages` follows the
+    fullest forward and backward pass, then has the fullest other stage of each remaining phase. `outlived` is what
+    each layer allocated in forward that was still alive when backward ended.
     """
 
     source: str = ""
@@ -137,7 +151,8 @@ class Memory(Struct, kw_only=True):
     capacity_bytes: int | None = None
     rows: list[MemoryRow] = field(default_factory=list)
     curve: list[CurvePoint] = field(default_factory=list)
-    highs: list[tuple[str, str, int]] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+    outlived: dict[str, int] = field(default_factory=dict)
 
 
 class DeviceTime(Struct, kw_only=True):

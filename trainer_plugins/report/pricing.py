@@ -32,12 +32,17 @@ def recost(stored: ReportData) -> ReportData:
     return data
 
 
+def _was_counted(data: ReportData) -> bool:
+    """An imported trace has op rows too, but they share the timed steps' signatures."""
+    return data.context.source == "live" and "ops" not in data.unmeasured
+
+
 def _price_signatures(data: ReportData) -> None:
     from trainer_plugins import costs
 
     twins: dict[Hashable, Values] = {}
     notes: dict[str, None] = dict.fromkeys(data.notes)
-    for index in sorted({row.signature for row in data.ops}):
+    for index in sorted({row.signature for row in data.ops}) if _was_counted(data) else ():
         signature = data.signatures[index]
         priced = costs.price(signature.op, signature.inputs, signature.outputs)
         _update(signature, priced.values, costs.overridden(signature.op))
@@ -85,7 +90,8 @@ def _sums(data: ReportData) -> dict[Owner, Values]:
                 unknown[op.layer, op.phase][0] += count
             elif name not in _TIMED:
                 add_values(values, {name: cost})
-    dispatched = {signatures[index].op.rpartition(".")[0] for index in {op.signature for op in data.ops}}
+    dispatched = {signatures[index].op for index in {op.signature for op in data.ops}}
+    dispatched |= {op.rpartition(".")[0] for op in dispatched}
     for row in data.timings:
         values, signature = sums[row.layer, row.phase], signatures[row.signature]
         for name, timed_name in _TIMED.items():
@@ -132,7 +138,7 @@ def _list_gaps(data: ReportData) -> None:
         values = [signature.costs[name] for signature in data.signatures if name in signature.costs]
         if values and all(value is None for value in values):
             data.unmeasured[name] = "its cost function gave no value"
-        elif not data.ops:
+        elif not _was_counted(data):
             data.unmeasured[name] = "custom costs need a counted step"
         else:
             data.unmeasured.pop(name, None)

@@ -1,0 +1,42 @@
+"""Lists whatever a capture has left installed in torch."""
+
+import sys
+
+import torch
+import torch.utils.checkpoint
+from torch.nn.modules import module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.data import dataloader
+
+_WRAPPED = {
+    "backward": lambda: torch.autograd._engine_run_backward,
+    "fetch": lambda: dataloader._BaseDataLoaderIter.__next__,
+    "loader": lambda: dataloader.DataLoader.__iter__,
+    "checkpoint": lambda: torch.utils.checkpoint._CheckpointFrame.__init__,
+    "reentrant checkpoint": lambda: torch.utils.checkpoint.CheckpointFunction.forward,
+    "hook check": lambda: module._has_any_global_hook,
+    "Module.zero_grad": lambda: torch.nn.Module.zero_grad,
+    "Optimizer.zero_grad": lambda: torch.optim.Optimizer.zero_grad,
+    "scaler": lambda: torch.amp.GradScaler.update,
+    "clipping": lambda: torch.nn.utils.clip_grad_norm_.__closure__[0].cell_contents,
+    "profiler start": lambda: torch.autograd.profiler._enable_profiler,
+}
+
+
+def _is_ours(function):
+    return "trainer_plugins" in getattr(getattr(function, "__code__", None), "co_filename", "")
+
+
+def installed():
+    dynamo = sys.modules.get("torch._dynamo")
+    found = {
+        "module hooks": module._global_forward_pre_hooks
+        or module._global_forward_hooks
+        or module._global_forward_hooks_always_called,
+        "optimizer hooks": _global_optimizer_pre_hooks or _global_optimizer_post_hooks,
+        "dispatch mode": torch._C._len_torch_dispatch_stack(),
+        "profiler": torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled,
+        "compile callbacks": dynamo and any(map(_is_ours, dynamo.callback_handler.start_callbacks)),
+        **{name: _is_ours(read()) for name, read in _WRAPPED.items()},
+    }
+    return [name for name, present in found.items() if present]

@@ -1,0 +1,359 @@
+"""One capture: a counted step, then a window of timed steps, then a report."""
+
+import atexit
+import os
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from trainer_plugins import __version__
+from trainer_plugins.attribution.assemble import Draft
+from trainer_plugins.attribution.memory import replay
+from trainer_plugins.capture import hooks, private
+from trainer_plugins.capture.budget import StepSize
+from trainer_plugins.capture.counted import CountedStep
+from trainer_plugins.capture.counters import Counters
+from trainer_plugins.capture.inventory import Inventory, training_device
+from trainer_plugins.capture.names import LayerNames
+from trainer_plugins.capture.nodes import walk_graph
+from trainer_plugins.capture.tracker import Tracker
+from trainer_plugins.capture.window import Counted, Window
+from trainer_plugins.options import Options
+from trainer_plugins.report import units
+from trainer_plugins.report.format import BACKWARD, COUNTED_METRICS, COUNTER_METRICS, OUTSIDE, Owner, ReportData
+
+_LIBRARIES = ("torch", "lightning", "pytorch_lightning", "transformers", "accelerate")
+
+
+def cannot_start_now() -> bool:
+    """A CUDA graph that is being recorded allows no synchronization, and one process holds one capture."""
+    return hooks.current() is not None or (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing())
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and ("out of memory" in text or "can't allocate memory" in text)
+    )
+
+
+class Capture:
+    """Installed from `open` until `remove`. The profiler tells it where steps begin and end."""
+
+    def __init__(self, model: torch.nn.Module, options: Options) -> None:
+        self.options = options
+        self.step = 0
+        self.steps_begun = 0
+        self.notes: list[str] = []
+        self.names = LayerNames(model)
+        self.tracker = Tracker(self.names)
+        self.inventory = Inventory(self.names, training_device(self.names))
+        self.counted: CountedStep | None = None
+        self.window: Window | None = None
+        self._counting = False
+        self._counters: Counters | None = None
+        self._undo = ExitStack()
+        self._untimed = "window=0"
+        self._calls: Counter[Owner] | None = None
+        self._micro_batches: int | None = None
+        self._overflow_flags: list[tuple[int, torch.Tensor]] = []
+        self._complete = True
+        self._out_of_memory: str | None = None
+
+    def open(self, watches: Sequence[hooks.Watch]) -> None:
+        # A profiler that is still running at exit crashes the interpreter.
+        atexit.register(self.remove)
+        self._undo.callback(atexit.unregister, self.remove)
+        hooks.install(self, watches, self._undo)
+        self._undo.callback(self._stop_instruments)
+        if not self.options.count:
+            self._open_window(None)
+
+    def remove(self) -> None:
+        """Take everything out of torch. Safe to call at any point, and more than once."""
+        self.tracker.listener, self.tracker.in_step = None, False
+        self._undo.close()
+
+    def _stop_instruments(self) -> None:
+        with ExitStack() as stack:
+            if self.window is not None:
+                stack.callback(self.window.stop)
+            stack.callback(self._stop_counting)
+
+    def _stop_counting(self) -> None:
+        self._counting = False
+        if self.counted is not None:
+            self.counted.stop()
+            self.counted.storages.close()
+        if self._counters is not None:
+            self._counters.close()
+
+    def _open_window(self, counted: Counted | None) -> None:
+        if not self.options.window:
+            return
+        if self.inventory.device.type == "meta" or private.active_fake_mode() is not None:
+            self._untimed = "the model has no data, so nothing really ran"
+            return
+        self.tracker.listener = self.window = Window(self.tracker, self.inventory, self.options, counted)
+
+    @property
+    def is_done(self) -> bool:
+        return self.steps_begun > 0 and not self._counting and (self.window is None or self.window.is_done)
+
+    # Steps
+
+    def begin_step(self) -> None:
+        self._raise_fault()
+        self.steps_begun += 1
+        self.tracker.paused = False
+        self.tracker.begin_step()
+        if self.options.count and self.counted is None:
+            self._counters = Counters() if self.options.counters else None
+            self.tracker.listener = self.counted = CountedStep(self.tracker, self.inventory, self._counters)
+            self._counting = True
+            self.counted.start()
+        elif self.window is not None:
+            self.window.begin_step()
+
+    def end_step(self, micro_batches: int | None) -> None:
+        self._raise_fault()
+        facts = self.tracker.facts
+        if self._calls is None:
+            self._calls, self._micro_batches = facts.calls, micro_batches or max(1, facts.backward_passes)
+        if self._counting:
+            assert self.counted is not None
+            self._stop_counting()
+            self.tracker.in_step, self.tracker.listener = False, None
+            size = StepSize(self.counted.total_ops, self.counted.optimizer_ops, facts.backward_passes)
+            self._open_window(Counted(size, facts, self.counted.is_regular))
+        elif self.window is not None:
+            self.window.end_step()
+        self.tracker.in_step = False
+
+    def _raise_fault(self) -> None:
+        if self.tracker.fault is not None:
+            raise self.tracker.fault
+
+    def pause(self) -> None:
+        if self.tracker.paused:
+            return
+        self.tracker.paused = True
+        if self._counting and self.counted is not None:
+            self.counted.stop()
+        elif self.window is not None:
+            self.window.pause()
+
+    def resume(self) -> None:
+        if not self.tracker.paused or self.tracker.fault is not None:
+            return
+        self.tracker.paused = False
+        if self._counting and self.counted is not None:
+            self.counted.start()
+        elif self.window is not None and self.tracker.in_step:
+            self.window.resume()
+
+    def cut_short(self, cause: BaseException | str) -> None:
+        """End the capture before its last step has finished, keeping what is sound."""
+        self._raise_fault()
+        tracker, in_step = self.tracker, self.tracker.in_step
+        out_of_memory = isinstance(cause, BaseException) and _is_out_of_memory(cause) and in_step
+        reason = cause if isinstance(cause, str) else f"training raised {type(cause).__name__}"
+        node = None
+        if self._counting:
+            assert self.counted is not None
+            self._stop_counting()
+            self._calls, node = tracker.facts.calls, self.counted.last_owner
+            self.notes.append(f"The counted step was cut short because {reason}, so its numbers cover only part of it.")
+        else:
+            if self.window is not None and in_step:
+                self.window.abandon_step(keep_memory=out_of_memory)
+                node = self.window.failed_node
+            timed = len(self.window.kept) if self.window else 0
+            self.notes.append(
+                f"The capture was cut short after {timed} of {self.options.window} timed steps because {reason}."
+            )
+        self._complete, self._untimed = False, f"the capture was cut short because {reason}"
+        if out_of_memory:
+            running = tracker.failed_owner(cause)
+            layer, phase = node if node and running == (OUTSIDE, BACKWARD) else running
+            self._out_of_memory = f"{layer or 'the model'} ({phase})"
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return self._out_of_memory is not None
+
+    # What the hooks report
+
+    def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self.inventory.add_optimizer(optimizer):
+            return
+        if self._counting and self.counted is not None:
+            self.counted.storages.add_existing(self.inventory.optimizer_state(optimizer))
+        elif self.window is not None:
+            self.window.optimizer_found(optimizer)
+
+    def scaler_updates(self, scaler: object) -> None:
+        """The flags are read when the capture ends, since reading one waits for the device."""
+        self._overflow_flags += [(self.steps_begun - 1, flag) for flag in private.overflow_flags(scaler)]
+
+    def backward_begins(self, roots: Iterable[Any], stack: ExitStack) -> None:
+        tracker, counted = self.tracker, self.counted if self._counting else None
+        if not tracker.is_watching():
+            if not self._reaches_model(roots):
+                return
+            # The user runs this step's backward pass on a thread of their own, where no mode of ours is active.
+            tracker.facts.backward_on_own_thread = True
+            tracker.backward_threads.add(get_ident())
+            stack.callback(tracker.backward_threads.discard, get_ident())
+            if counted is not None:
+                stack.enter_context(private.mode_active(counted.mode))
+        if self.steps_begun == 1 and private.current_graph_task() == private.NO_GRAPH_TASK:
+            stack.callback(hooks.safely, lambda _: self.inventory.note_gradients())
+        if counted is not None:
+            counted.nodes.begin_backward(roots)
+            stack.callback(hooks.safely, lambda _: counted.nodes.end_backward())
+
+    def _reaches_model(self, roots: Iterable[Any]) -> bool:
+        parameters = {id(parameter) for _, parameter in self.names.tensors()}
+        return any(id(getattr(node, "variable", None)) in parameters for node in walk_graph(roots))
+
+    def another_profiler_starts(self) -> None:
+        if self.window is not None:
+            self.window.give_way()
+
+    # The report
+
+    def report(self, plain_steps_ns: Sequence[int]) -> ReportData:
+        """Call after `remove`. `plain_steps_ns` are the lengths of the uncaptured steps just before."""
+        data = ReportData(step=self.step)
+        self._describe(data)
+        draft = Draft(data)
+        draft.add_calls(self._calls or {})
+        if self.counted is not None:
+            self.counted.add_to(draft)
+        else:
+            draft.leave_unmeasured(COUNTED_METRICS, "count=False, so no step was counted")
+        self._add_times(draft, plain_steps_ns)
+        self._add_memory(draft)
+        self._add_counters(draft)
+        self._add_notes(data)
+        return draft.finish(self.names.layers.values())
+
+    def _describe(self, data: ReportData) -> None:
+        context, device = data.context, self.inventory.device
+        context.created, context.device, context.complete = time.time(), device.type, self._complete
+        context.micro_batches, context.peak_flops = self._micro_batches, self.options.peak_flops
+        context.optimizers = [type(optimizer).__name__ for optimizer in self.inventory.optimizers]
+        context.compiled = self.tracker.saw_compiled_module or bool(self.window and self.window.has_compiled_code)
+        loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+        context.versions = {"trainer_plugins": __version__} | {name: str(v) for name, v in loaded.items() if v}
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            context.rank = torch.distributed.get_rank()
+        backend = getattr(torch, device.type, None)
+        if hasattr(backend, "get_device_properties") and private.active_fake_mode() is None:
+            properties = backend.get_device_properties(device)  # type: ignore[union-attr]
+            context.device_name, data.memory.capacity_bytes = properties.name, properties.total_memory
+        if device.type == "cuda":
+            context.tf32 = private.matmuls_use_tf32()
+
+    def _add_times(self, draft: Draft, plain_steps_ns: Sequence[int]) -> None:
+        window, data = self.window, draft.data
+        if plain_steps_ns:
+            data.context.plain_step_us = statistics.median(plain_steps_ns) / 1000
+        if window is not None:
+            window.add_to(draft)
+            if window.problem is not None:
+                what = "The window ended early" if window.kept else f"Step {self.step} was not timed"
+                data.notes.append(f"{what}: {window.problem}.")
+        if window is None or not window.kept:
+            spoiled = window is not None and self._complete and "no timed step could be used; see the notes"
+            draft.leave_untimed((window and window.problem) or spoiled or self._untimed)
+        elif data.context.plain_step_us:
+            data.context.overhead = statistics.fmean(window.wall_ns) / 1000 / data.context.plain_step_us
+
+    def _add_memory(self, draft: Draft) -> None:
+        inventory, data = self.inventory, draft.data
+        if self.window is not None and self.window.memory:
+            draft.add_memory(self.window.memory, self.window.totals)
+        elif self.counted is not None:
+            draft.add_memory([replay(self.counted.storages.log())])
+            if data.context.compiled:
+                data.notes.append("Memory leaves out what compiled code allocates, which only a timed step sees.")
+        else:
+            draft.leave_without_memory("no step was counted, and none was timed whole")
+        inventory.note_gradients()
+        for layer, size in inventory.bytes_by_layer(inventory.parameters()).items():
+            draft.memory_row(layer).param_bytes = size
+        for layer, size in inventory.gradient_bytes.items():
+            draft.memory_row(layer).grad_bytes = size
+        for layer, size in inventory.bytes_by_layer(inventory.optimizer_state(*inventory.optimizers)).items():
+            draft.memory_row(layer).optimizer_bytes = size
+        if unmapped := inventory.unmapped():
+            reason = "the parameters are flattened or partitioned, as under FSDP1 or DeepSpeed"
+            draft.leave_unmeasured(unmapped, reason)
+            data.notes.append(f"{', '.join(unmapped)} cannot be mapped to layers: {reason}.")
+        if not inventory.optimizers:
+            draft.leave_unmeasured(["optimizer_bytes"], "no optimizer stepped during the capture")
+
+    def _add_counters(self, draft: Draft) -> None:
+        if not self.options.counters:
+            return
+        draft.data.extra_metrics += COUNTER_METRICS
+        if self._counters is None:
+            draft.leave_unmeasured((*COUNTER_METRICS, "ipc"), "counters are read in the counted step; count=False")
+            return
+        draft.data.unmeasured.update(self._counters.unmeasured)
+        for owner, values in self._counters.totals().items():
+            draft.cell(owner).values.update(values)
+
+    def _add_notes(self, data: ReportData) -> None:
+        if self._out_of_memory is not None:
+            data.notes.insert(0, f"The step ran out of memory in {self._out_of_memory}.")
+        data.notes += self.notes
+        for step in sorted({self.step + index for index, flag in self._overflow_flags if flag.item()}):
+            data.notes.append(
+                f"The gradient scaler skipped the optimizer in step {step}, so that step does less than a usual one."
+            )
+        if self.tracker.saw_other_threads:
+            data.notes.append("Layers also ran on other threads, as under nn.DataParallel. That work is left out.")
+        if data.context.compiled and not self.options.inside_compiled:
+            data.notes.append(
+                "Compiled code is charged to the module that was compiled, or that called it. "
+                "Set inside_compiled=True to see the layers inside."
+            )
+
+    def explain_out_of_memory(self, data: ReportData) -> None:
+        """Add to the note who held the memory."""
+        held = sorted(((sum(row.at_peak.values()), row.layer) for row in data.memory.rows), reverse=True)[:3]
+        if holders := ", ".join(f"{layer or 'the model'} ({units.size(size)})" for size, layer in held if size):
+            data.notes[0] += f" At the peak of {units.size(data.memory.peak_bytes)} the largest holders were {holders}."
+
+
+def _before_fork() -> None:
+    capture = hooks.current()
+    if isinstance(capture, Capture) and capture.window is not None and get_ident() == capture.tracker.main_thread:
+        window = capture.window
+        hooks.safely(lambda _: window.before_fork())
+
+
+def _in_forked_child() -> None:
+    """A DataLoader worker would otherwise keep our hooks, and keep profiling, for life."""
+    capture = hooks.current()
+    if isinstance(capture, Capture):
+        if capture.window is not None:
+            window = capture.window
+            if get_ident() == capture.tracker.main_thread:
+                hooks.safely(lambda _: window.stop_in_forked_child())
+            capture.window = None
+        hooks.safely(lambda _: capture.remove())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)

@@ -1,0 +1,286 @@
+"""Connects a tracker to torch while a capture is open: module and optimizer hooks, and a few wrapped functions.
+
+The hooks are module-level functions that return at once under Dynamo, so compiled code neither traces nor keeps them.
+Nothing here raises into training: a fault goes to the tracker.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from functools import partial, wraps
+from threading import get_ident
+from typing import Any, Protocol
+
+import torch
+from torch.compiler import is_compiling
+from torch.utils.data import DataLoader
+
+from trainer_plugins.attribution.events import AMBIENT, BACKWARD_CALL, LAYER, SCOPE
+from trainer_plugins.capture import private
+from trainer_plugins.capture.patches import Patches
+from trainer_plugins.capture.tracker import Tracker
+from trainer_plugins.report.format import BACKWARD, DATA, FORWARD, OPTIMIZER, OUTSIDE, RECOMPUTE
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A trainer's function to wrap. Its calls are charged to `phase` and `layer`; `around` is entered for each."""
+
+    target: object
+    attribute: str
+    phase: str | None = None
+    layer: str | None = None
+    around: Callable[[], AbstractContextManager[None]] | None = None
+
+
+class Observer(Protocol):
+    """The capture, for what is more than a scope."""
+
+    tracker: Tracker
+
+    def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def scaler_updates(self, scaler: object) -> None: ...
+
+    def backward_begins(self, roots: Iterable[Any], stack: ExitStack) -> None: ...
+
+    def another_profiler_starts(self) -> None: ...
+
+
+_observer: Observer | None = None
+
+
+def current() -> Observer | None:
+    """The capture that is open in this process. There is at most one."""
+    return _observer
+
+
+def safely(action: Callable[[Observer], Any]) -> Any:
+    """Run `action` on the open capture, if there is one, and keep any fault for the end of the step."""
+    if (observer := _observer) is None:
+        return None
+    try:
+        return action(observer)
+    except Exception as error:
+        observer.tracker.fail(error)
+        return None
+
+
+def _before_forward(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+    if is_compiling():
+        return
+    if (observer := _observer) is not None:
+        try:
+            observer.tracker.enter_module(module, args)
+        except Exception as error:
+            observer.tracker.fail(error)
+
+
+def _after_forward(module: torch.nn.Module, args: tuple[Any, ...], result: object) -> None:
+    if is_compiling():
+        return
+    if (observer := _observer) is not None:
+        try:
+            observer.tracker.exit(module, result, sys.exc_info()[1] if result is None else None)
+        except Exception as error:
+            observer.tracker.fail(error)
+
+
+def _enter(kind: int, layer: str | None, phase: str | None, between_steps: bool) -> object:
+    key = object()
+    safely(lambda observer: observer.tracker.enter(key, kind, layer, phase, between_steps))
+    return key
+
+
+def _exit(key: object, error: BaseException | None) -> None:
+    safely(lambda observer: observer.tracker.exit(key, None, error))
+
+
+def _scoped(
+    function: Function,
+    *,
+    phase: str | None,
+    layer: str | None = OUTSIDE,
+    kind: int = SCOPE,
+    between_steps: bool = False,
+) -> Function:
+    @wraps(function)
+    def scoped(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return function(*args, **kwargs)
+        key = _enter(kind, layer, phase, between_steps)
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            _exit(key, error)
+            raise
+        _exit(key, None)
+        return result
+
+    private.hide_from_dynamo(scoped.__code__, callees_too=False)
+    return scoped
+
+
+def _running_layer() -> str | None:
+    layer: str | None = safely(lambda observer: observer.tracker.stack()[-1].layer)
+    return layer
+
+
+def _before_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    if is_compiling() or not safely(lambda observer: observer.tracker.in_step and observer.tracker.is_watching()):
+        return None
+    caller = _running_layer()
+    safely(lambda observer: observer.optimizer_steps(optimizer))
+    safely(lambda observer: observer.tracker.enter(optimizer, SCOPE, OUTSIDE, OPTIMIZER))
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": _scoped(kwargs["closure"], phase=AMBIENT, layer=caller)}
+    if len(args) == 2 and callable(args[1]):
+        return (args[0], _scoped(args[1], phase=AMBIENT, layer=caller)), kwargs
+    return None
+
+
+def _after_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if not is_compiling():
+        _exit(optimizer, None)
+
+
+def _backward(run: Function) -> Function:
+    scoped = _scoped(run, phase=BACKWARD, layer=None, kind=BACKWARD_CALL)
+
+    @wraps(run)
+    def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return run(roots, *args, **kwargs)
+        with ExitStack() as stack:
+            _begin_backward(roots, len(args) > 2 and bool(args[2]), stack)
+            return scoped(roots, *args, **kwargs)
+
+    private.hide_from_dynamo(backward.__code__, callees_too=False)
+    return backward
+
+
+def _begin_backward(roots: Any, create_graph: bool, stack: ExitStack) -> None:
+    def begin(observer: Observer) -> None:
+        if observer.tracker.in_step and not (observer.tracker.paused or observer.tracker.compiling):
+            observer.tracker.facts.higher_order |= create_graph
+            observer.backward_begins(roots, stack)
+
+    safely(begin)
+
+
+def _checkpoint_frame(initialise: Function) -> Function:
+    @wraps(initialise)
+    def frame(self: Any, recompute: Function, *args: Any, **kwargs: Any) -> None:
+        initialise(self, _recomputed(recompute), *args, **kwargs)
+
+    private.hide_from_dynamo(frame.__code__, callees_too=False)
+    return frame
+
+
+def _reentrant_checkpoint(forward: Function) -> Function:
+    @wraps(forward)
+    def checkpointed(ctx: Any, function: Function, *args: Any) -> Any:
+        outputs = forward(ctx, function, *args)
+        ctx.run_function = _recomputed(function)
+        return outputs
+
+    private.hide_from_dynamo(checkpointed.__code__, callees_too=False)
+    return checkpointed
+
+
+def _recomputed(function: Function) -> Function:
+    """A checkpointed function runs again in some other layer's backward, but belongs to the layer that called it."""
+    if is_compiling() or not safely(lambda observer: observer.tracker.in_step and observer.tracker.is_watching()):
+        return function
+    return _scoped(lambda *args, **kwargs: function(*args, **kwargs), phase=RECOMPUTE, layer=_running_layer())
+
+
+def _announced(function: Function, *, announce: Callable[..., Any]) -> Function:
+    @wraps(function)
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            safely(lambda observer: announce(observer, *args[:1]))
+        return function(*args, **kwargs)
+
+    private.hide_from_dynamo(announced.__code__, callees_too=False)
+    return announced
+
+
+def _surrounded(function: Function, *, around: Callable[[], AbstractContextManager[None]]) -> Function:
+    @wraps(function)
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        if _observer is None or get_ident() != _observer.tracker.main_thread:
+            return function(*args, **kwargs)
+        with around():
+            return function(*args, **kwargs)
+
+    return surrounded
+
+
+def _compile_starts(_: object) -> None:
+    """With our hooks away Dynamo makes the graph and the guards that it would make without us."""
+    if _observer is not None:
+        _observer.tracker.compiling = _observer.tracker.facts.compiled_something = True
+        private.remove_module_hooks()
+
+
+def _compile_ends(_: object) -> None:
+    if _observer is not None:
+        _observer.tracker.compiling = False
+        private.add_module_hooks(_before_forward, _after_forward)
+
+
+for _function in (
+    *(_before_forward, _after_forward, _before_optimizer, _after_optimizer),
+    *(_enter, _exit, safely, _begin_backward, _recomputed, private.has_others_global_hooks),
+):
+    private.hide_from_dynamo(_function.__code__, callees_too=True)
+
+
+def install(observer: Observer, watches: Sequence[Watch], undo: ExitStack) -> None:
+    """Connect `observer` to torch. Each piece is put on `undo` before the next, so a fault here leaves nothing."""
+    global _observer
+    _observer = observer
+    undo.callback(_forget)
+    undo.callback(private.remove_module_hooks)
+    private.add_module_hooks(_before_forward, _after_forward)
+    undo.callback(private.register_optimizer_step_pre_hook(_before_optimizer).remove)
+    undo.callback(private.register_optimizer_step_post_hook(_after_optimizer).remove)
+    undo.callback(private.watch_compiles(_compile_starts, _compile_ends))
+
+    patches = Patches()
+    undo.callback(patches.undo)
+    patches.wrap(private.BACKWARD_ENTRY, _backward)
+    patches.wrap(private.CHECKPOINT_FRAME, _checkpoint_frame)
+    patches.wrap(private.REENTRANT_CHECKPOINT, _reentrant_checkpoint)
+    patches.wrap(private.GLOBAL_HOOK_CHECK, lambda _: private.has_others_global_hooks)
+    # Where a trainer names its own fetch, any other loader that runs between steps is not the training data's.
+    fetch_is_named = any(watch.phase == DATA for watch in watches)
+    for place in (private.FETCH, (DataLoader, "__iter__")):
+        patches.wrap(place, partial(_scoped, phase=DATA, between_steps=not fetch_is_named))
+    scaler = torch.amp.GradScaler
+    for place in (
+        *((torch.nn.Module, "zero_grad"), (torch.optim.Optimizer, "zero_grad")),
+        *((scaler, "unscale_"), (scaler, "step"), (scaler, "update")),
+        *private.clipping_places(),
+    ):
+        patches.wrap(place, partial(_scoped, phase=OPTIMIZER))
+    patches.wrap((scaler, "update"), partial(_announced, announce=lambda capture, it: capture.scaler_updates(it)))
+    for place in private.PROFILER_STARTS:
+        patches.wrap(place, partial(_announced, announce=lambda capture, _: capture.another_profiler_starts()))
+    for watch in watches:
+        place = (watch.target, watch.attribute)
+        if watch.layer is not None:
+            patches.wrap(place, partial(_scoped, phase=watch.phase or FORWARD, layer=watch.layer, kind=LAYER))
+        elif watch.phase is not None:
+            patches.wrap(place, partial(_scoped, phase=watch.phase, between_steps=watch.phase == DATA))
+        if watch.around is not None:
+            patches.wrap(place, partial(_surrounded, around=watch.around))
+
+
+def _forget() -> None:
+    global _observer
+    _observer = None

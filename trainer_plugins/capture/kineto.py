@@ -1,0 +1,267 @@
+"""Reads the profiler's raw results into event records. Building torch's `FunctionEvent`s would cost tens of steps."""
+
+import re
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from trainer_plugins.attribution.communication import is_communication_note
+from trainer_plugins.attribution.events import (
+    LAUNCH,
+    NODE,
+    NOTE,
+    OP,
+    PYTHON_DISPATCH,
+    Allocation,
+    Args,
+    DeviceWork,
+    Events,
+    Span,
+    TensorArg,
+)
+from trainer_plugins.capture import private
+from trainer_plugins.capture.signatures import is_contiguous
+from trainer_plugins.costs import is_composite
+
+MARKER = "trainer_plugins#"
+_NODE = "autograd::engine::evaluate_function: "
+_MEMORY = "[memory]"
+_RUNTIME_CALL = re.compile(r"(cuda|cu|hip|ur|ze|xpu|mtia)[A-Z]\w*$")
+# Ops that a non-reentrant checkpoint's early stop interrupts only after they ran, since they save their output.
+_SAVE_OUTPUT = ("softmax", "sigmoid", "tanh", "exp", "relu", "sqrt", "reciprocal")
+# What an event's name alone says of it.
+_MARKER, _NODE_EVENT, _LEAF, _COMPOSITE, _NOTE, _ALLOCATION, _IGNORED = range(7)
+
+
+class Margins(NamedTuple):
+    """Nanoseconds around a node's own event: since the node before it, and its hooks and accumulation on each side."""
+
+    idle: int
+    before: int
+    after: int
+
+
+class Reader:
+    """Reads one recording.
+
+    `markers` are the spans that the capture opened, whose thread and times are filled in here. `stopped_early` are
+    those of recomputations that ended by an exception.
+    """
+
+    def __init__(self, markers: list[Span], stopped_early: set[int], device: torch.device, op_sequences: bool) -> None:
+        self.events = Events(thread=0)
+        self.margins: list[Margins] = []
+        self.has_unfinished_scope = False
+        self.has_compiled_code = False
+        self._markers = markers
+        self._stopped_early = stopped_early
+        self._device = device
+        self._on_cpu = device.type == "cpu"
+        self._op_sequences = op_sequences
+        self._names: dict[str, tuple[int, str]] = {}
+        self._args: dict[Hashable, Args] = {}
+        self._nodes: dict[int, Span] = {}
+        self._last_op: Any = None
+        self._last_node_end = 0
+
+    def read(self, result: Any) -> None:
+        self._read(result.experimental_event_tree())
+        threads = {span.thread for span in self._nodes.values()} | {span.thread for span in self._markers if span.end}
+        if not self._on_cpu or len(threads) > 1:
+            self._read_flat(result.events())
+
+    def _classify(self, name: str) -> tuple[int, str]:
+        if name.startswith(_NODE):
+            known = _NODE_EVENT, name[len(_NODE) :]
+        elif name.startswith("["):
+            known = _ALLOCATION if name == _MEMORY else _IGNORED, name
+        elif "::" in name and " " not in name and not name.startswith(("FSDP::", "torch::", "autograd::")):
+            op = name.replace("::", ".")
+            known = _COMPOSITE if is_composite(op) else _LEAF, op
+        elif name.startswith(MARKER):
+            return _MARKER, name
+        else:
+            known = _NOTE, name
+        self.has_compiled_code |= name.startswith(("Torch-Compiled Region", "CompiledFunction"))
+        self._names[name] = known
+        return known
+
+    def _read(self, events: list[Any]) -> None:
+        spans, names = self.events.spans, self._names
+        for event in events:
+            name = event.name
+            kind, label = names.get(name) or self._classify(name)
+            if kind == _ALLOCATION:
+                self._allocation(event)
+            elif kind == _COMPOSITE:
+                self._read(event.children)
+            elif kind == _MARKER:
+                self._marker(event, name)
+            elif kind == _IGNORED or (not self._on_cpu and event.tag == private.KINETO_EVENT):
+                continue
+            elif kind == _LEAF:
+                fields = event.extra_fields
+                span = Span(OP, label, event.start_tid, event.start_time_ns, event.end_time_ns)
+                span.args = self._arguments(fields.inputs)
+                if self._op_sequences:
+                    span.sequence = fields.sequence_number
+                spans.append(span)
+                self._last_op = event, span
+                if children := event.children:
+                    self._look_inside(children, name)
+            elif kind == _NODE_EVENT:
+                self._node(event, label)
+            else:
+                self._note(event, label)
+
+    def _look_inside(self, events: list[Any], op: str) -> None:
+        """What an op calls is part of it. Only allocations matter there, and signs that it hands its work on."""
+        for index, event in enumerate(events):
+            name = event.name
+            if name == _MEMORY:
+                self._allocation(event)
+            elif name == op or name in PYTHON_DISPATCH:
+                self._read(events[index:])
+                return
+            elif not name.startswith("aten::"):
+                self._read([event])
+            elif children := event.children:
+                self._look_inside(children, "")
+
+    def _allocation(self, event: Any) -> None:
+        fields = event.extra_fields
+        if fields.device == self._device:
+            total = None if self._on_cpu else fields.total_allocated
+            allocation = Allocation(event.start_time_ns, event.start_tid, fields.ptr, fields.alloc_size, total)
+            self.events.allocations.append(allocation)
+
+    def _place(self, event: Any, name: str) -> int:
+        index = int(name[len(MARKER) :])
+        span = self._markers[index]
+        span.thread, span.start, span.end = event.start_tid, event.start_time_ns, event.end_time_ns
+        return index
+
+    def _marker(self, event: Any, name: str) -> None:
+        index = self._place(event, name)
+        self._read(event.children)
+        if index in self._stopped_early and self._last_op is not None:
+            # The profiler records the op that the early stop kept from running.
+            last, span = self._last_op
+            ran = any(child.name not in ("aten::detach", "detach") for child in last.children)
+            if span.start >= event.start_time_ns and not ran and not any(part in span.name for part in _SAVE_OUTPUT):
+                span.kind = NOTE
+
+    def _node(self, event: Any, name: str) -> None:
+        start, end, children = event.start_time_ns, event.end_time_ns, event.children
+        span = Span(NODE, name, event.start_tid, start, end, event.extra_fields.sequence_number)
+        self.events.spans.append(span)
+        self._nodes[event.correlation_id] = span
+        for index, own in enumerate(children):
+            if own.name == name:
+                idle = max(0, start - self._last_node_end)
+                self.margins.append(Margins(idle, own.start_time_ns - start, end - own.end_time_ns))
+                children[index : index + 1] = own.children
+                break
+        self._read(children)
+        self._last_node_end = end
+
+    def _note(self, event: Any, name: str) -> None:
+        start, end = event.start_time_ns, event.end_time_ns
+        if end <= start and not is_communication_note(name):
+            self.has_unfinished_scope |= getattr(event.extra_fields, "scope", None) == private.USER_SCOPE
+        self.events.spans.append(Span(NOTE, name, event.start_tid, start, max(start, end)))
+        self._read(event.children)
+
+    def _arguments(self, inputs: list[Any]) -> Args:
+        key = _keys(inputs)
+        if (args := self._args.get(key)) is None:
+            args = self._args[key] = _records(key)
+        return args
+
+    def _read_flat(self, events: list[Any]) -> None:
+        """Only the flat list has device work, launches, and the thread that made each node."""
+        threads: dict[int, int] = {}
+        system_threads: dict[int, int] = {}
+        launches = []
+        for event in events:
+            name, correlation = event.name(), event.correlation_id()
+            if event.device_type() != torch.autograd.DeviceType.CPU:
+                if not event.is_user_annotation() and name != _MEMORY:
+                    stream, index = event.device_resource_id(), event.device_index()
+                    work = DeviceWork(name, event.start_ns(), event.end_ns(), correlation, stream, index)
+                    self.events.device_work.append(work)
+            elif _RUNTIME_CALL.match(name):
+                launches.append(event)
+            elif name != _MEMORY:
+                threads[correlation] = system_threads[event.device_resource_id()] = event.start_thread_id()
+                if name.startswith(_NODE) and correlation in self._nodes:
+                    self._nodes[correlation].origin = event.fwd_thread_id()
+        for event in launches:
+            thread = threads.get(event.linked_correlation_id()) if event.linked_correlation_id() else None
+            if thread is None:
+                thread = system_threads.get(event.device_resource_id(), event.start_thread_id())
+            start, end, correlation = event.start_ns(), event.end_ns(), event.correlation_id()
+            self.events.spans.append(Span(LAUNCH, event.name(), thread, start, end, correlation=correlation))
+
+    def read_outline(self, result: Any, margins: list[Margins]) -> bool:
+        """Read a recording of markers and nodes only, and say whether it has the nodes that `margins` came from.
+
+        The events that wrap each node are missing, so the time between two nodes is shared out as it was there.
+        """
+        remaining = margins[::-1]
+        return self._outline(result.experimental_event_tree(), 0, 0, remaining) and not remaining
+
+    def _outline(self, events: list[Any], start: int, end: int, remaining: list[Margins]) -> bool:
+        previous: Span | None = None
+        after = 0
+        for event in events:
+            name, began, ended = event.name, event.start_time_ns, event.end_time_ns
+            if name.startswith(MARKER):
+                self._place(event, name)
+            elif (fields := event.extra_fields).scope == private.NODE_SCOPE:
+                if not remaining:
+                    return False
+                idle, before, following = remaining.pop()
+                span = Span(NODE, name, event.start_tid, began, ended, fields.sequence_number)
+                gap = began - (start if previous is None else previous.end)
+                usual = before if previous is None else after + idle + before
+                share = min(1.0, gap / usual) if usual > 0 else 0.0
+                span.start -= int(before * share)
+                if previous is not None:
+                    previous.end += int(after * share)
+                self.events.spans.append(span)
+                previous, after = span, following
+            elif ended <= began:
+                self.has_unfinished_scope = True
+            if (children := event.children) and not self._outline(children, began, ended, remaining):
+                return False
+        if previous is not None:
+            previous.end = max(previous.end, min(previous.end + after, end))
+        return True
+
+
+def _keys(inputs: list[Any]) -> tuple[Hashable, ...]:
+    """Floats are left out: they are no part of a shape, and some move every step, as Adam's do."""
+    keys: list[Hashable] = []
+    for value in inputs:
+        kind = type(value)
+        if kind is private.TensorMetadata:
+            keys.append((value.dtype, tuple(value.sizes), tuple(value.strides)))
+        elif kind is list:
+            keys.append((None, *_keys(value)))
+        else:
+            keys.append(value if kind is int or kind is bool or kind is str else None)
+    return tuple(keys)
+
+
+def _records(keys: tuple[Any, ...]) -> Args:
+    def record(key: Any) -> Hashable:
+        if type(key) is not tuple:
+            return key  # type: ignore[no-any-return]
+        if key[0] is None:
+            return _records(key[1:])
+        dtype, shape, stride = key
+        return TensorArg(shape, str(dtype).removeprefix("torch."), None if is_contiguous(shape, stride) else stride)
+
+    return tuple(map(record, keys))

@@ -1,0 +1,92 @@
+"""Gives each module the name that its user knows it by."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from os.path import commonprefix
+
+from torch import nn
+
+from trainer_plugins.report.format import MODEL, Layer
+
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+# A user's own child may be called `module` too, so these wrappers are known by class.
+_MODULE_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
+
+
+def _children(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, this keeps a child that has two names."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside a wrapper that torch or a trainer added, or None if this is no such wrapper."""
+    children = _children(module)
+    if "module" in children and any(kind.__name__ in _MODULE_WRAPPERS for kind in type(module).__mro__):
+        return children["module"]
+    return next((children[name] for name in _WRAPPED if name in children), None)
+
+
+def type_name(module: nn.Module) -> str:
+    kind = type(module)
+    if kind.__bases__[0].__name__ in ("FSDPModule", "ReplicateModule") and len(kind.__bases__) == 2:
+        return kind.__bases__[1].__name__
+    return str(module.original_name if kind.__name__ == "RecursiveScriptModule" else kind.__name__)
+
+
+def child_name(parent: str, name: str) -> str:
+    return f"{parent}.{name}" if parent else name
+
+
+class LayerNames:
+    """The layer tree of a model, which grows as modules from outside it are called."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.layers: dict[str, Layer] = {}
+        self.modules: list[tuple[str, nn.Module]] = []
+        self._names: dict[int, list[str]] = defaultdict(list)
+        self._add(model, MODEL, None, set())
+
+    def _add(self, module: nn.Module, name: str, parent: str | None, ancestors: set[int]) -> None:
+        if id(module) in ancestors:
+            return
+        self._names[id(module)].append(name)
+        self.modules.append((name, module))
+        if (inner := wrapped_by(module)) is not None:
+            self._add(inner, name, parent, ancestors)
+            return
+        self.layers.setdefault(name, Layer(name, parent, type_name(module)))
+        ancestors.add(id(module))
+        for part, child in _children(module).items():
+            self._add(child, child_name(name, part), name, ancestors)
+        ancestors.remove(id(module))
+
+    def holds(self, module: nn.Module) -> bool:
+        return id(module) in self._names
+
+    def name_of(self, module: nn.Module, caller: str) -> str:
+        names = self._names.get(id(module))
+        if names is None:
+            if (inner := wrapped_by(module)) is not None:
+                return self.name_of(inner, caller)
+            kind = type_name(module)
+            name = child_name(caller, f"<{kind}>")
+            self.layers.setdefault(name, Layer(name, caller, kind))
+            return name
+        if len(names) == 1:
+            return names[0]
+        path = caller.split(".")
+
+        def distance(name: str) -> tuple[int, int]:
+            parts = name.split(".")
+            return -len(commonprefix([path, parts])), len(parts)
+
+        return min(names, key=distance)
+
+    def tensors(self, *, buffers: bool = False) -> Iterator[tuple[str, nn.Parameter]]:
+        """Each parameter, or buffer, once, under the first layer that has it."""
+        seen: set[int] = set()
+        for name, module in self.modules:
+            for _, tensor in (module._buffers if buffers else module._parameters).items():
+                if tensor is not None and id(tensor) not in seen and not nn.parameter.is_lazy(tensor):
+                    seen.add(id(tensor))
+                    yield name, tensor  # type: ignore[misc]

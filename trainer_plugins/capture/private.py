@@ -1,0 +1,314 @@
+"""Every private torch API that a capture uses, so that a new torch version is checked in one place.
+
+A torch that lacks one of these names fails when this module loads, which the profiler turns into a warning.
+"""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.autograd.profiler as autograd_profiler
+import torch.nn.modules.module as module_globals
+import torch.utils.checkpoint as checkpointing
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+__all__ = ["TorchDispatchMode", "register_optimizer_step_post_hook", "register_optimizer_step_pre_hook"]
+
+_C: Any = torch._C
+Place = tuple[Any, str]
+"""An object and the name of one of its attributes."""
+
+# Autograd
+
+next_sequence: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Any] = _C._current_autograd_node
+current_graph_task: Callable[[], int] = _C._current_graph_task_id
+AccumulateGrad: type = _C._functions.AccumulateGrad
+NO_GRAPH_TASK = -1
+
+
+def node_sequence(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+# Functions that a capture wraps while it is open
+
+BACKWARD_ENTRY: Place = (torch.autograd, "_engine_run_backward")
+FETCH: Place = (_BaseDataLoaderIter, "__next__")
+CHECKPOINT_FRAME: Place = (checkpointing._CheckpointFrame, "__init__")
+REENTRANT_CHECKPOINT: Place = (checkpointing.CheckpointFunction, "forward")
+GLOBAL_HOOK_CHECK: Place = (module_globals, "_has_any_global_hook")
+PROFILER_STARTS: tuple[Place, ...] = ((autograd_profiler, "_prepare_profiler"), (autograd_profiler, "_enable_profiler"))
+StopRecomputation: type[Exception] = checkpointing._StopRecomputationError
+
+
+def clipping_places() -> list[Place]:
+    """The cells that hold the bodies of the clipping functions. Wrapping these reaches callers who imported them."""
+    names = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_")
+    functions = [getattr(torch.nn.utils, name, None) for name in names]
+    return [(cells[0], "cell_contents") for f in functions if len(cells := getattr(f, "__closure__", None) or ()) == 1]
+
+
+def overflow_flags(scaler: Any) -> list[torch.Tensor]:
+    """A gradient scaler's flags for this step, which are non-zero if it skips the update."""
+    states = getattr(scaler, "_per_optimizer_states", {}).values()
+    return [flag for state in states for flag in state["found_inf_per_device"].values()]
+
+
+# Global module hooks
+
+_HOOK_KEY = -0x1A7E5  # Dynamo guards on hook keys, so a fresh key for each capture would recompile each time.
+
+
+def add_module_hooks(before: Callable[..., None], after: Callable[..., None]) -> None:
+    module_globals._global_forward_pre_hooks[_HOOK_KEY] = before
+    module_globals._global_forward_hooks[_HOOK_KEY] = after
+    module_globals._global_forward_hooks_always_called[_HOOK_KEY] = True
+
+
+def remove_module_hooks() -> None:
+    module_globals._global_forward_pre_hooks.pop(_HOOK_KEY, None)
+    module_globals._global_forward_hooks.pop(_HOOK_KEY, None)
+    module_globals._global_forward_hooks_always_called.pop(_HOOK_KEY, None)
+
+
+def has_others_global_hooks() -> bool:
+    kinds = ("backward_pre_hooks", "backward_hooks", "forward_pre_hooks", "forward_hooks")
+    return any(key != _HOOK_KEY for kind in kinds for key in getattr(module_globals, f"_global_{kind}"))
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return module.__dict__.get("_compiled_call_impl") is not None or "_orig_mod" in module._modules
+
+
+# Dynamo
+
+
+def hide_from_dynamo(code: CodeType, *, callees_too: bool) -> None:
+    """Keep Dynamo from compiling a function as a frame of its own. `torch.compiler.disable` would break graphs."""
+    frames = _C._dynamo.eval_frame
+    callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+
+
+def watch_compiles(started: Callable[[Any], None], ended: Callable[[Any], None]) -> Callable[[], None]:
+    """Call back around each compile, and return a function that stops it. Without Dynamo nothing is compiled yet."""
+    if "torch._dynamo" not in sys.modules:
+        return lambda: None
+    handler = sys.modules["torch._dynamo"].callback_handler
+    handler.register_start_callback(started)
+    handler.register_end_callback(ended)
+
+    def stop() -> None:
+        for callbacks, callback in ((handler.start_callbacks, started), (handler.end_callbacks, ended)):
+            if callback in callbacks:
+                callbacks.remove(callback)
+
+    return stop
+
+
+# Dispatch
+
+_KEYS = _C.DispatchKey
+_AUTOCAST_KEYS = (_KEYS.AutocastCPU, _KEYS.AutocastCUDA)
+_FAKE = _C._TorchDispatchModeKey.FAKE
+HigherOrderOperator: type = torch._ops.HigherOrderOperator
+
+
+def active_fake_mode() -> object | None:
+    mode: object | None = _C._get_dispatch_mode(_FAKE)
+    return mode
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def dispatches_itself(kind: Any) -> bool:
+    """Whether a tensor type turns ops into other ops, as `DTensor` does. A fake tensor only stands in for a real one."""
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl and not issubclass(
+        kind, torch._subclasses.FakeTensor
+    )
+
+
+def _lift_user_modes() -> list[Any]:
+    modes = []
+    while (size := _C._len_torch_dispatch_stack()) and not hasattr(_C._get_dispatch_stack_at(size - 1), "_mode_key"):
+        modes.append(_C._pop_torch_dispatch_stack(None))
+    return modes[::-1]
+
+
+def insert_mode(mode: TorchDispatchMode) -> None:
+    """Put a mode beneath the user's. `__exit__` pops whichever is on top, so theirs must stay there."""
+    for each in (mode, *_lift_user_modes()):
+        _C._push_on_torch_dispatch_stack(each)
+
+
+def remove_mode(mode: TorchDispatchMode) -> None:
+    for each in _lift_user_modes():
+        if each is not mode:
+            _C._push_on_torch_dispatch_stack(each)
+
+
+@contextmanager
+def mode_active(mode: TorchDispatchMode) -> Iterator[None]:
+    insert_mode(mode)
+    try:
+        yield
+    finally:
+        remove_mode(mode)
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def _has_kernel(op: Any, key: Any) -> bool:
+    name = op.name()
+    return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def is_composite(op: Any) -> bool:
+    return _has_kernel(op, _KEYS.CompositeImplicitAutograd)
+
+
+def has_own_kernel(op: Any, tensor: torch.Tensor) -> bool:
+    """Whether a composite op has a kernel for this kind of tensor, which then runs in place of its decomposition."""
+    backends = _C._dispatch_keys(tensor) & _C._dispatch_keyset_full_after(_KEYS.BackendSelect)
+    return tensor.is_nested or _has_kernel(op, backends.highestPriorityTypeId())
+
+
+def call_composite(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run the C++ decomposition. `op.decompose` prefers a Python one, which may round differently."""
+    return op._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@contextmanager
+def as_without_mode(op: Any) -> Iterator[None]:
+    """Give an op's inner calls what a mode's handler switches off: lazy conjugates and negations, and autocast."""
+    with _C._RestorePythonTLSSnapshot():
+        autocast = [key for key in _AUTOCAST_KEYS if not _C._dispatch_tls_is_dispatch_key_excluded(key)]
+    # An op with an autocast rule of its own runs its body with autocast off.
+    autocast = [key for key in autocast if not _has_kernel(op, key)]
+    with ExitStack() as stack:
+        for key in (_KEYS.Conjugate, _KEYS.Negative, *autocast):
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+# Tensors
+
+
+def storage_key(storage: torch.UntypedStorage) -> int:
+    """Tells storages apart, also those on the meta device, which have no address."""
+    return int(storage._cdata)
+
+
+def local_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold a tensor's data on this rank: a shard, or a quantised weight and its scales."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for item in inner if isinstance(item, torch.Tensor) for part in local_parts(item)]
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    return [tensor] if tensor.layout is torch.strided and not tensor.is_nested else []
+
+
+def stored_elements(tensor: torch.Tensor) -> int:
+    return int(tensor._nnz())
+
+
+def is_flattened(parameter: torch.Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed ZeRO-3 has merged or partitioned a parameter."""
+    return any(hasattr(parameter, mark) for mark in ("_is_flat_param", "_fsdp_flattened", "ds_numel"))
+
+
+# The profiler
+
+open_marker: Callable[[str], Any] = _C._autograd._record_function_with_args_enter
+close_marker: Callable[[Any], None] = _C._autograd._record_function_with_args_exit
+record_ops: Callable[[bool], None] = _C._autograd._enable_record_function
+_PROFILER = _C._profiler
+_ERRORS_ONLY = 2
+TensorMetadata: type = _PROFILER._TensorMetadata
+KINETO_EVENT: Any = _PROFILER._EventType.Kineto
+NODE_SCOPE: Any = _PROFILER.RecordScope.BACKWARD_FUNCTION
+USER_SCOPE: Any = _PROFILER.RecordScope.USER_SCOPE
+
+
+def device_activity(device_type: str) -> Any | None:
+    """The profiler's activity for an accelerator, if this build can trace it."""
+    name = "PrivateUse1" if device_type == _C._get_privateuse1_backend_name() else device_type.upper()
+    activity = getattr(_PROFILER.ProfilerActivity, name, None)
+    return activity if device_type != "cpu" and activity in _C._autograd._supported_activities() else None
+
+
+def start_profiler(*, ops: bool, memory: bool, all_threads: bool, activity: Any | None) -> None:
+    """Without `ops`, only markers and autograd nodes are recorded."""
+    experimental = _PROFILER._ExperimentalConfig(profile_all_threads=all_threads)
+    config = _PROFILER.ProfilerConfig(_PROFILER.ProfilerState.KINETO, ops, memory, False, False, False, experimental)
+    activities = {_PROFILER.ProfilerActivity.CPU} | ({activity} if activity is not None else set())
+    _C._autograd._prepare_profiler(config, activities)
+    _C._autograd._enable_profiler(config, activities, set() if ops else {USER_SCOPE, NODE_SCOPE})
+    autograd_profiler._run_on_profiler_start()
+
+
+def stop_profiler() -> Any:
+    autograd_profiler._run_on_profiler_stop()
+    return _C._autograd._disable_profiler()
+
+
+@contextmanager
+def native_warnings_off() -> Iterator[None]:
+    """The CPU allocator warns of each free that it cannot size. A capture follows those blocks by other means."""
+    try:
+        library = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/*c10.*"))))
+        level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+    except (OSError, ValueError, StopIteration):
+        level = ctypes.c_int()
+    before, level.value = level.value, max(level.value, _ERRORS_ONLY)
+    try:
+        yield
+    finally:
+        level.value = before
+
+
+def deafen_profiler() -> None:
+    """Stop recording ops without stopping the profiler, which would call into the accelerator's driver."""
+    autograd_profiler._run_on_profiler_stop()
+    record_ops(False)
+
+
+def another_profiler_is_active() -> bool:
+    if _C._autograd._profiler_enabled() or autograd_profiler._is_profiler_enabled:
+        return True
+    if torch.profiler.profiler.PROFILER_STEP_NAME not in autograd_profiler.KinetoStepTracker._step_dict:
+        return False
+    # In its wait and warm-up steps a scheduled profiler shows nowhere but in its own object.
+    return any(_is_scheduled(each) for each in gc.get_referrers(torch.profiler.profile))
+
+
+def _is_scheduled(profiler: Any) -> bool:
+    if type(profiler) is not torch.profiler.profile or profiler.step_rec_fn is None:
+        return False
+    idle = torch.profiler.ProfilerAction.NONE
+    if profiler.current_action is not idle:
+        return profiler.profiler is not None and profiler.profiler.kineto_results is None
+    return any(profiler.schedule(profiler.step_num + ahead) is not idle for ahead in range(1, 8))
+
+
+def uses_cuda_graphs() -> bool:
+    graphs = gc.get_referrers(torch.cuda.CUDAGraph)
+    return any(isinstance(each, torch.cuda.CUDAGraph) for each in graphs)
+
+
+def matmuls_use_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

@@ -1,0 +1,42 @@
+"""Finds the line of the user's code that is running."""
+
+import os
+import sys
+from functools import cache
+from pathlib import PurePath
+from types import FrameType
+
+import torch
+
+import trainer_plugins
+
+Source = tuple[str, int]
+_LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, trainer_plugins))
+_is_users: dict[str, bool] = {}
+
+
+def running_line() -> Source | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if (mine := _is_users.get(file)) is None:
+            generated = "torchinductor" in file or file.startswith("<eval_with_key")
+            mine = _is_users[file] = not (generated or file.startswith(_LIBRARIES))
+        if mine:
+            return file, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+@cache
+def _short(file: str, directory: str) -> str:
+    path = PurePath(file)
+    for index, part in reversed(list(enumerate(path.parts))):
+        if part in ("site-packages", "dist-packages"):
+            return "/".join(path.parts[index + 1 :])
+    return path.relative_to(directory).as_posix() if path.is_relative_to(directory) else file
+
+
+def label(source: Source, directory: str) -> str:
+    """`file:line`, relative to the installed packages or to `directory` where the file is in either."""
+    return f"{_short(source[0], directory)}:{source[1]}"

@@ -1,0 +1,76 @@
+"""Follows the lives of the storages that the counted step's ops return. This gives memory where no window does."""
+
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from trainer_plugins.attribution.memory import Block, MemoryLog
+from trainer_plugins.capture import private
+from trainer_plugins.capture.inventory import Holding, Inventory, StorageWatch
+from trainer_plugins.report.format import OTHER, OUTSIDE, Owner
+
+_FIELDS = 4
+
+
+class StorageLog:
+    """Sees what ops return, but not the scratch memory inside them."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._device = inventory.device
+        self._watch = StorageWatch(self._freed)
+        self._existing: dict[int, Block] = {}
+        self._made: set[int] = set()
+        # One array, extended in one call, since a storage can die on any thread at any moment.
+        self._events = array("q")
+        self._owners: dict[Owner, int] = {(OUTSIDE, OTHER): 0}
+        self._position = self._last_owner = 0
+        self._backward_starts: list[int] = []
+        self._backward_ends: list[int] = []
+        self._allocator_bytes = inventory.allocator_bytes()
+        self.add_existing(inventory.everything())
+
+    def add_existing(self, holdings: Iterator[Holding]) -> None:
+        for storage, block in self._inventory.storages(holdings):
+            if (key := private.storage_key(storage)) not in self._watch.live:
+                self._watch.add(storage, key)
+                # A key that a dead storage of this step has used would look like a free of this one.
+                self._existing[-key % 2**63 if key in self._made or key in self._existing else key] = block
+
+    def add(self, result: Any, owner: Owner, position: int) -> None:
+        if isinstance(result, tuple | list):
+            for item in result:
+                self.add(item, owner, position)
+        elif isinstance(result, torch.Tensor) and result.device == self._device:
+            if result.layout is not torch.strided or result.is_nested:
+                return
+            storage = result.untyped_storage()
+            key = private.storage_key(storage)
+            if key not in self._watch.live and (size := storage.nbytes()):
+                self._watch.add(storage, key)
+                self._made.add(key)
+                self._position, self._last_owner = position, self._owners.setdefault(owner, len(self._owners))
+                self._events.extend((position, key, size, self._last_owner))
+
+    def _freed(self, key: int) -> None:
+        self._events.extend((self._position, key, 0, self._last_owner))
+
+    def backward_starts(self) -> None:
+        self._backward_starts.append(len(self._events) // _FIELDS)
+
+    def backward_ends(self) -> None:
+        self._backward_ends.append(len(self._events) // _FIELDS)
+
+    def close(self) -> None:
+        self._watch.clear()
+
+    def log(self) -> MemoryLog:
+        log, owners, events = MemoryLog("storages"), list(self._owners), self._events
+        log.existing, log.allocator_bytes = self._existing, self._allocator_bytes
+        log.begin_step(0)
+        log.positions, log.addresses, log.sizes = events[0::_FIELDS], array("Q", events[1::_FIELDS]), events[2::_FIELDS]
+        log.owners = [owners[index] for index in events[3::_FIELDS]]
+        log.backward_starts, log.backward_ends = self._backward_starts, self._backward_ends
+        return log

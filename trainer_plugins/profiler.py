@@ -1,0 +1,349 @@
+"""`LayerProfiler` decides when to capture, and keeps every fault of a capture away from training."""
+
+from __future__ import annotations
+
+import gc
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from time import perf_counter_ns
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from trainer_plugins.logs import logger
+from trainer_plugins.options import Options, parse_options
+from trainer_plugins.publisher import LogScalars, Publisher
+from trainer_plugins.report.report import Report
+from trainer_plugins.schedule import Schedule
+
+if TYPE_CHECKING:
+    from trainer_plugins.capture.capture import Capture
+
+_PLAIN_STEPS = 5
+
+
+class LayerProfiler:
+    """Profiles the chosen steps of a training loop.
+
+    ```python
+    with LayerProfiler(model, steps=[10], log_dir="runs/a") as profiler:
+        for batch in loader:
+            with profiler.step():
+                ...
+    print(profiler.last_report)
+    ```
+
+    The options are those of `trainer_plugins.options.Options`. A trainer's callback uses `hosted`, and calls
+    `begin_step` and `end_step` itself. Unless `strict` is set, no method raises: a fault costs one warning and the
+    open capture.
+    """
+
+    def __init__(self, model: torch.nn.Module, **options: Any) -> None:
+        self._set_up(model, parse_options(**options), None)
+
+    @classmethod
+    def hosted(cls, model: torch.nn.Module, options: Options, log_scalars: LogScalars | None) -> LayerProfiler:
+        """A profiler for one fit of a trainer, which logs the scalars."""
+        profiler = cls.__new__(cls)
+        profiler._set_up(model, options, log_scalars)
+        return profiler
+
+    def _set_up(self, model: torch.nn.Module, options: Options, log_scalars: LogScalars | None) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        self.model = model
+        self.options = options
+        self.in_step = False
+        self._schedule = Schedule(options.steps, options.every)
+        self._publisher = Publisher(options, log_scalars, self._report_fault)
+        self._capture: Capture | None = None
+        self._watches: list[dict[str, Any]] = []
+        self._plain_ns: deque[int] = deque(maxlen=_PLAIN_STEPS)
+        self._step = -1
+        self._step_start = 0
+        self._step_is_plain = False
+        self._attempted = self._closed = False
+        self._paused_at: int | None = None
+        self._own_ns = 0
+        self._captured_steps_ns: list[int] = []
+        self._faults: dict[str, Exception] = {}
+        self._process = os.getpid()
+
+    @property
+    def last_report(self) -> Report | None:
+        """The newest capture. On rank 0 of a distributed job it becomes that of all ranks once they have reported."""
+        return self._publisher.last_report
+
+    @property
+    def capturing(self) -> bool:
+        return self._capture is not None
+
+    def __enter__(self) -> LayerProfiler:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is not None:
+            self.abort(error)
+        self.close(quiet=error is not None)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Wrap one optimizer step, with all its micro-batches. Steps count from 0."""
+        if self.in_step:
+            raise RuntimeError("profiler.step() is already open. Wrap each optimizer step once.")
+        self.begin_step(self._step + 1)
+        try:
+            yield
+        except BaseException as error:
+            self.abort(error)
+            raise
+        self.end_step()
+
+    # For trainers
+
+    def begin_step(self, step: int) -> None:
+        """Begin a step. `step` is the trainer's count; its first value is taken as the resume point."""
+        if self.in_step:
+            self.end_step()
+        if self._publisher.ready:
+            self._publisher.poll()
+        self._step_is_plain = self._schedule.first_step is not None  # The first step also warms things up.
+        self._step, self.in_step, self._paused_at = step, True, None
+        if self._schedule.is_due(step) or self._capture is not None:
+            self._step_is_plain = False
+            with self.contained("begin a capture's step"):
+                self._begin_captured_step(step)
+        self._step_start = perf_counter_ns()
+
+    def _begin_captured_step(self, step: int) -> None:
+        due = self._schedule.is_due(step)
+        if self._capture is not None and self._capture.steps_begun:
+            self._schedule.move_past(step)
+        elif not due:
+            self._discard()
+        else:
+            target, self._attempted = self._schedule.next_target, True
+            self._schedule.move_past(step)
+            if self._capture is None and not self._open_capture():
+                self._schedule.next_target = target
+        if self._capture is not None:
+            if not self._capture.steps_begun:
+                self._capture.step = step
+            self._capture.begin_step()
+
+    def _open_capture(self) -> bool:
+        from trainer_plugins.capture.capture import Capture, cannot_start_now
+        from trainer_plugins.capture.hooks import Watch
+
+        if cannot_start_now():
+            return False
+        self._own_ns, self._captured_steps_ns = 0, []
+        self._capture = Capture(self.model, self.options)
+        self._capture.open([Watch(**watch) for watch in self._watches])
+        return True
+
+    def end_step(self, micro_batches: int | None = None) -> None:
+        if not self.in_step:
+            return
+        elapsed = (self._paused_at or perf_counter_ns()) - self._step_start
+        self.in_step = False
+        if self._capture is not None:
+            self._captured_steps_ns.append(elapsed)
+            with self.contained("end a capture's step"), _collector_paused():
+                self._capture.end_step(micro_batches)
+            if self._capture is not None and self._capture.is_done:
+                self._finish()
+        elif self._step_is_plain:
+            self._plain_ns.append(elapsed)
+        if not self.options.count and self._capture is None and self._step + 1 >= self._schedule.next_target:
+            # The next step is timed, and its batch is fetched before it begins.
+            with self.contained("begin a capture"):
+                self._open_capture()
+
+    def _finish(self) -> None:
+        if (capture := self._capture) is None:
+            return
+        data = trace = None
+        with self.contained("build the report"), _collector_paused():
+            capture.remove()
+            data = capture.report(self._plain_ns)
+            if capture.ran_out_of_memory:
+                capture.explain_out_of_memory(data)
+            if capture.window is not None and capture.window.recordings:
+                from trainer_plugins.attribution.export import chrome_trace
+
+                trace = chrome_trace(capture.window.recordings, data)
+        if self._capture is None or data is None:
+            return
+        self._capture = None
+        usual_ns = (data.context.plain_step_us or 0) * 1000 or min(self._captured_steps_ns[1:], default=0)
+        data.context.cost_us = (self._own_ns + sum(max(0, ns - usual_ns) for ns in self._captured_steps_ns)) / 1000
+        self._plain_ns.clear()
+        with self.contained("publish the report"):
+            self._publisher.publish(data.step, data, trace=trace, rescue=capture.ran_out_of_memory)
+
+    def _discard(self) -> None:
+        capture, self._capture = self._capture, None
+        if capture is not None:
+            capture.remove()
+
+    def abort(self, cause: BaseException | str) -> None:
+        """End the open step and capture, keeping what it has. `cause` is an error, or a clause that says why."""
+        self.in_step = False
+        if (capture := self._capture) is None:
+            return
+        # The user's own exception must arrive, even under `strict`.
+        with suppress(*((Exception,) if isinstance(cause, BaseException) else ())):
+            with self.contained("end a capture early"):
+                if capture.steps_begun and os.getpid() == self._process:
+                    capture.cut_short(cause)
+                else:
+                    self._discard()
+            self._finish()
+
+    def pause(self) -> None:
+        """Leave what follows out of the capture, until `resume` or the next step."""
+        if self._paused_at is not None:
+            return
+        self._paused_at = perf_counter_ns()
+        if self._capture is not None:
+            with self.contained("pause a capture"):
+                self._capture.pause()
+
+    def resume(self) -> None:
+        if self._paused_at is None:
+            return
+        if self._capture is not None:
+            with self.contained("resume a capture"):
+                self._capture.resume()
+        self._step_start += perf_counter_ns() - self._paused_at
+        self._paused_at = None
+
+    def note(self, sentence: str) -> None:
+        if self._capture is not None and sentence not in self._capture.notes:
+            self._capture.notes.append(sentence)
+
+    def watch(
+        self,
+        target: object,
+        attribute: str,
+        *,
+        phase: str | None = None,
+        layer: str | None = None,
+        guard: bool = False,
+        pause: bool = False,
+    ) -> None:
+        """While a capture is open, wrap a trainer's function.
+
+        Its calls are charged to `phase` and `layer`, or are left out if `pause` is set. With `guard`, an exception
+        that leaves it ends the capture.
+        """
+
+        @contextmanager
+        def around() -> Iterator[None]:
+            pauses = pause and self._paused_at is None
+            if pauses:
+                self.pause()
+            try:
+                yield
+            except BaseException as error:
+                if guard and not isinstance(error, StopIteration):
+                    self.abort(error)
+                raise
+            finally:
+                if pauses:
+                    self.resume()
+
+        watch = {"target": target, "attribute": attribute, "phase": phase, "layer": layer}
+        self._watches.append({**watch, "around": around if guard or pause else None})
+
+    def close(self, *, quiet: bool = False) -> None:
+        """Flush what is pending. Unless `quiet`, say so if nothing was captured."""
+        try:
+            self.abort("training ended")
+        finally:
+            self._publisher.close()
+        if not (quiet or self._attempted or self._closed) and _rank() == 0:
+            logger.warning(f"Nothing was captured: {self._why_nothing()}")
+        self._closed = True
+
+    def _why_nothing(self) -> str:
+        first, target = self._schedule.first_step, self._schedule.next_target
+        if first is None:
+            return "no training step ran."
+        if target == math.inf:
+            return f"training began at step {first}, after the last of steps={list(self.options.steps)}."
+        return (
+            f"training ended at step {self._step}, before step {target:.0f}, the first to capture. "
+            f"Choose an earlier one, such as steps=[{max(first, self._step - self.options.window)}]."
+        )
+
+    # Faults
+
+    @contextmanager
+    def contained(self, what: str) -> Iterator[None]:
+        """Turn a fault inside the block into one warning and the end of the open capture."""
+        began = perf_counter_ns()
+        try:
+            yield
+        except BaseException as error:
+            capture = self._capture
+            with suppress(Exception):
+                self._discard()
+            if not isinstance(error, Exception):
+                raise
+            if capture is not None and capture.steps_begun:
+                with suppress(Exception):
+                    self._publisher.publish(capture.step, None)
+            self._report_fault(what, error)
+        finally:
+            self._own_ns += perf_counter_ns() - began
+
+    def _report_fault(self, what: str, error: Exception) -> None:
+        if self.options.strict:
+            raise error
+        cause = f"{type(error).__name__}: {error}"
+        kind = f"{what}: {type(error).__name__}"
+        if kind not in self._faults:
+            logger.warning(f"Could not {what} ({cause}). Training goes on; set strict=True to see the traceback.")
+        # A traceback would keep the step's tensors alive.
+        self._faults[kind] = RuntimeError(f"Could not {what} ({cause}). Set strict=True to see the traceback.")
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Analysis makes many small objects and no cycles, and each full collection would walk the whole program."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _rank() -> int:
+    return (
+        torch.distributed.get_rank() if torch.distributed.is_available() and torch.distributed.is_initialized() else 0
+    )
+
+
+def profile(model: torch.nn.Module, train_step: Callable[[], object], **options: Any) -> Report:
+    """Capture `train_step` now, by calling it `window + 1` times. It may be any function that runs the model."""
+    if scheduled := [name for name in ("steps", "every") if options.get(name) is not None]:
+        raise ValueError(f"profile() captures at once and takes no {scheduled[0]}. Use LayerProfiler for a schedule.")
+    if not callable(train_step):
+        raise TypeError(f"train_step must be a function that runs one step, not {type(train_step).__name__}.")
+    with LayerProfiler(model, **{**options, "steps": [0]}) as profiler:
+        profiler._publisher.announce = profiler.options.log_dir is not None
+        calls = profiler.options.window + profiler.options.count
+        while profiler._step + 1 < calls or profiler.capturing:
+            with profiler.step():
+                train_step()
+    if profiler.last_report is None:
+        raise next(iter(profiler._faults.values()), RuntimeError("Another capture is already open in this process."))
+    return profiler.last_report

@@ -1,0 +1,29 @@
+"""Which steps are captured."""
+
+import math
+from bisect import bisect_left
+
+
+class Schedule:
+    """A target is due at the first step that starts at or after it. Targets before the first step are dropped."""
+
+    def __init__(self, steps: tuple[int, ...], every: int | None) -> None:
+        self._steps = sorted(steps)
+        self._every = every
+        self.first_step: int | None = None
+        self.next_target: float = -math.inf
+
+    def target_from(self, step: int) -> float:
+        """The first target at or after `step`, or infinity."""
+        index = bisect_left(self._steps, step)
+        listed = self._steps[index] if index < len(self._steps) else math.inf
+        periodic = max(1, -(-step // self._every)) * self._every if self._every else math.inf
+        return min(listed, periodic)
+
+    def is_due(self, step: int) -> bool:
+        if self.first_step is None:
+            self.first_step, self.next_target = step, self.target_from(step)
+        return step >= self.next_target
+
+    def move_past(self, step: int) -> None:
+        self.next_target = self.target_from(step + 1)
