@@ -1,15 +1,16 @@
 """The reports below TensorBoard's log folders, and the parts that were made of them."""
 
-import logging
 import os
 import posixpath
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from trainer_plugins.logs import logger
 from trainer_plugins.report.report import Report
 from trainer_plugins.report.storage import ReportError, read_report, scan
 from trainer_plugins.views.page.listing import Entry, capture_id, listing, newest
@@ -22,8 +23,6 @@ _CHECK_S = 0.4
 _RECHECK_S = 10.0
 # Scans of a large or remote folder take at most this part of the time.
 _SCAN_SHARE = 0.1
-
-_logger = logging.getLogger("trainer_plugins")
 
 
 class Catalog:
@@ -84,10 +83,8 @@ class Catalog:
             if time.monotonic() - start > _CHECK_S:
                 return
             if capture not in self._readable and self._damaged.get(capture, ("", 0.0))[1] <= start:
-                try:
+                with suppress(ReportError):
                     self._read(capture)
-                except ReportError as error:
-                    _logger.debug("%s", error)
 
     def prepare(self) -> None:
         """Make the parts that the page will ask for first, while the browser is still loading TensorBoard."""
@@ -121,7 +118,7 @@ class Catalog:
     def _refusal(self, capture: str, error: Exception, fatal: bool) -> bytes:
         """A file can be well-formed and still hold values that make no sense. The other reports must go on showing."""
         if not isinstance(error, ReportError):
-            _logger.warning("The Layers tab could not show a report.", exc_info=error)
+            logger.warning("The Layers tab could not show a report.", exc_info=error)
             if fatal:
                 self._mark_damaged(capture, error)
         return pack({"damaged": _text(str(error))})
