@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from trainer_plugins.attribution.communication import is_communication_note
+from trainer_plugins.attribution.device import is_transfer
 from trainer_plugins.attribution.events import Args, Share, TensorArg
 from trainer_plugins.attribution.memory import MemoryUse
 from trainer_plugins.attribution.sweep import Attribution
@@ -31,6 +33,7 @@ from trainer_plugins.report.format import (
     Signature,
     TimingRow,
 )
+from trainer_plugins.report.layer_order import depth_first
 
 _ROOTS = (Layer(MODEL, None, "model"), Layer(OUTSIDE, None, ""), Layer(UNKNOWN, None, ""))
 
@@ -40,11 +43,12 @@ def _mean(total: Number, steps: int) -> Number:
     return int(total // steps) if total % steps == 0 else total / steps
 
 
-def _plain(arg: Any) -> Any:
+def plain(arg: Any) -> Any:
+    """An argument as a report holds it."""
     if isinstance(arg, TensorArg):
         tensor = {"shape": list(arg.shape), "dtype": arg.dtype}
         return tensor if arg.stride is None else {**tensor, "stride": list(arg.stride)}
-    return [_plain(item) for item in arg] if isinstance(arg, tuple) else arg
+    return [plain(item) for item in arg] if isinstance(arg, tuple) else arg
 
 
 class Draft:
@@ -55,6 +59,7 @@ class Draft:
         self._cells: dict[Owner, Cell] = {}
         self._memory: dict[str, MemoryRow] = {}
         self._timed_signatures: dict[Hashable, int] = {}
+        self._not_ops: set[int] = set()
         self._sources: dict[str, int] = {}
         self._kernel_names: dict[str, int] = {}
 
@@ -87,9 +92,10 @@ class Draft:
         """Add the means over `steps`. Op rows come from those steps that are not `outlined`."""
         data, count = self.data, len(steps)
         data.timed_steps = count
-        data.context.step_times_us = [totals.steps[step].duration / 1000 for step in steps]
-        data.context.outlined = [step in outlined for step in steps]
-        data.step_us = sum(data.context.step_times_us) / count
+        separate = [step for step in steps if totals.steps[step] is not totals.later_steps]
+        data.context.step_times_us = [totals.steps[step].duration / 1000 for step in separate]
+        data.context.outlined = [step in outlined for step in separate]
+        data.step_us = (sum(data.context.step_times_us) + totals.later_steps.duration / 1000) / count
         on_device = totals.has_device_work
         if on_device:
             data.device_time = DeviceTime(
@@ -97,9 +103,13 @@ class Draft:
                 idle_us=totals.idle / 1000 / count,
                 exposed_communication_us=totals.exposed_communication / 1000 / count,
             )
+        elif data.context.device == "cpu":
+            self.leave_unmeasured(DEVICE_METRICS, "no work on an accelerator was recorded")
         else:
-            self.leave_unmeasured(DEVICE_METRICS, "no work ran on an accelerator")
-        for position, step in enumerate(totals.steps[step] for step in steps):
+            reason = f"the PyTorch profiler recorded no work on the {data.context.device} device"
+            self.leave_unmeasured(DEVICE_METRICS, reason)
+            data.notes.append(f"Times are the host's, which does not wait for the device: {reason}.")
+        for position, step in enumerate([*(totals.steps[step] for step in separate), totals.later_steps]):
             columns = {"host_us": (step.host, 1000)}
             if on_device:
                 columns |= {"device_us": (step.device, 1000), "sync_us": (step.sync, 1000)}
@@ -109,8 +119,8 @@ class Draft:
                 for owner, amount in _split(totals, amounts):
                     cell = self.cell(owner)
                     cell.values[metric] = (cell.values.get(metric) or 0) + amount / unit / count
-                    if leads:
-                        cell.steps_us = cell.steps_us or [0.0] * count
+                    if leads and step is not totals.later_steps:
+                        cell.steps_us = cell.steps_us or [0.0] * len(separate)
                         cell.steps_us[position] = round(cell.steps_us[position] + amount / 1000, 1)
         self._add_timings(totals, count - sum(data.context.outlined), on_device)
         if outlined:
@@ -122,7 +132,10 @@ class Draft:
             if not (row.count or row.device):
                 continue
             shares = totals.shared.get(layer) or (Share(layer, phase, 1),)
-            signature = self._timed_signature(op, args, free=args is None and phase == COMMUNICATION)
+            free = args is None and (phase == COMMUNICATION or (row.bypassed and is_transfer(op)))
+            signature = self._timed_signature(op, args, free=free)
+            if row.bypassed or is_communication_note(op):
+                self._not_ops.add(signature)
             for share in shares:
                 part = share.fraction
                 timing = TimingRow(
@@ -144,11 +157,17 @@ class Draft:
                     }
                 self.data.timings.append(timing)
 
+    def count_timed_ops(self) -> None:
+        """Let the timed ops stand in for a counted step, which a trace does not have."""
+        for row in self.data.timings:
+            if row.count and row.signature not in self._not_ops:
+                self.add_op((row.layer, row.phase), row.signature, row.count, None)
+
     def _timed_signature(self, op: str, args: Args | None, *, free: bool) -> int:
-        """`free` marks a wait or a collective's kernel, which has no op to price and does no arithmetic."""
+        """`free` marks a wait, a copy or a collective's kernel, which has no op to price and does no arithmetic."""
         key = (op, args)
         if (index := self._timed_signatures.get(key)) is None:
-            inputs = {f"arg{position}": _plain(arg) for position, arg in enumerate(args or ())}
+            inputs = {f"arg{position}": plain(arg) for position, arg in enumerate(args or ())}
             index = self._timed_signatures[key] = self.add_signature(op, inputs, [])
             if free:
                 self.data.signatures[index].costs = {"flops": 0, "bytes": None}
@@ -204,7 +223,7 @@ class Draft:
         """Price the ops and return the report. `layers` lists parents before their children."""
         data = self.data
         tree = {layer.name: layer for layer in _ROOTS} | {layer.name: layer for layer in layers}
-        data.layers = _depth_first(tree)
+        data.layers = depth_first(tree.values())
         data.sources, data.kernel_names = list(self._sources), list(self._kernel_names)
         data.cells = list(self._cells.values())
         pricing.price(data)
@@ -224,14 +243,3 @@ def _split(totals: Attribution, amounts: Mapping[Owner, float]) -> Iterator[tupl
                 yield (share.layer, share.phase or phase), amount * share.fraction
         elif amount:
             yield (layer, phase), amount
-
-
-def _depth_first(tree: Mapping[str, Layer]) -> list[Layer]:
-    children = defaultdict(list)
-    for layer in tree.values():
-        children[layer.parent].append(layer)
-    ordered, pending = [], children[None][::-1]
-    while pending:
-        ordered.append(pending.pop())
-        pending += children[ordered[-1].name][::-1]
-    return ordered

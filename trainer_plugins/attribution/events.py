@@ -1,20 +1,21 @@
 """The event records that live windows and imported traces both become. Times are nanoseconds on one clock."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from msgspec import Struct, field
 
 # Kinds of span.
-LAYER = 0  # a module's forward: `layer` is its name, or None for a name that is relative to its caller
+LAYER = 0  # a module's forward: `layer` is its name
 SCOPE = 1  # code that sets `layer`, `phase` or both: the optimizer, a closure, a fetch, a recomputed function
 BACKWARD_CALL = 2  # one call of the autograd engine, on the thread that made it
-NODE = 3  # one autograd node, with its hooks and the accumulation of its outputs
+NODE = 3  # one autograd node, with its hooks and the accumulation of its outputs; the sweep fills in its `layer`
 OP = 4  # an operator, named as "aten.mm", or a compiled kernel
 NOTE = 5  # any other labelled stretch: a `record_function`, a custom function, a compiled region
 LAUNCH = 6  # a call of the accelerator's runtime
 
 NO_SEQUENCE = -1
+NODE_PREFIX = "autograd::engine::evaluate_function: "
 ACCUMULATE_GRAD = "AccumulateGrad"
 # The phase of the user's loop, and of a closure: `forward` once the model has begun, until backward; else `other`.
 AMBIENT = "ambient"
@@ -28,6 +29,15 @@ class TensorArg(Struct, frozen=True, gc=False):
     shape: tuple[int, ...]
     dtype: str | None
     stride: tuple[int, ...] | None = None
+
+
+def is_contiguous(shape: Sequence[int], stride: Sequence[int]) -> bool:
+    dense = 1
+    for size, step in zip(reversed(shape), reversed(stride), strict=False):
+        if size != 1 and step != dense:
+            return False
+        dense *= max(size, 1)
+    return True
 
 
 Args = tuple[Hashable, ...]

@@ -1,5 +1,6 @@
 """Finds the layer that made an autograd node, from the node's sequence number."""
 
+from array import array
 from bisect import bisect_right
 
 from trainer_plugins.report.format import UNKNOWN
@@ -9,12 +10,12 @@ class Origins:
     """For each thread, which layer was running while the autograd counter had each value."""
 
     def __init__(self) -> None:
-        self._threads: dict[int, tuple[list[int], list[str], list[int]]] = {}
+        self._threads: dict[int, tuple[array[int], list[str], array[int]]] = {}
 
     def mark(self, thread: int, sequence: int, layer: str, time: int) -> None:
         """Nodes that `thread` numbers from `sequence` on belong to `layer`."""
         if thread not in self._threads:
-            self._threads[thread] = ([], [], [])
+            self._threads[thread] = (array("q"), [], array("q"))
         numbers, layers, times = self._threads[thread]
         # A number is only used up by a node, so of all that saw it, the last made that node.
         while numbers and numbers[-1] >= sequence:
@@ -27,7 +28,9 @@ class Origins:
         """The maker of a node. Without its `thread`, that is the thread which saw the number last."""
         if thread is None:
             thread = default_thread if len(self._threads) == 1 else self._last_to_see(sequence, default_thread)
-        numbers, layers, _ = self._threads.get(thread, ([], [], []))
+        if thread not in self._threads:
+            return UNKNOWN
+        numbers, layers, _ = self._threads[thread]
         index = bisect_right(numbers, sequence) - 1
         return layers[index] if index >= 0 else UNKNOWN
 

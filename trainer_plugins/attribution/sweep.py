@@ -1,13 +1,14 @@
 """Walks a recording in time order, and gives every instant, op, kernel and allocation one owner."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
 from trainer_plugins.attribution import device
-from trainer_plugins.attribution.communication import Waits, is_communication_note, is_communication_op
+from trainer_plugins.attribution.communication import is_communication_note, is_communication_op
 from trainer_plugins.attribution.events import (
     ACCUMULATE_GRAD,
     AMBIENT,
@@ -18,7 +19,9 @@ from trainer_plugins.attribution.events import (
     NOTE,
     OP,
     PYTHON_DISPATCH,
+    Allocation,
     Args,
+    DeviceWork,
     Events,
     IsComposite,
     Share,
@@ -27,20 +30,25 @@ from trainer_plugins.attribution.events import (
 )
 from trainer_plugins.attribution.memory import MemoryLog
 from trainer_plugins.attribution.origins import Origins
+from trainer_plugins.attribution.waits import with_waits
 from trainer_plugins.report.format import (
     BACKWARD,
     COMMUNICATION,
     DATA,
     FORWARD,
-    MODEL,
     OPTIMIZER,
     OTHER,
     OUTSIDE,
     RECOMPUTE,
     UNKNOWN,
-    Layer,
     Owner,
 )
+
+NO_LAUNCH = "(no launch)"
+"""The op of device work whose launch was not recorded."""
+
+SEPARATE_STEPS = 200
+"""Of a long trace's steps, so many are kept apart. That is plenty for a spread, and bounds the memory."""
 
 RowKey = tuple[str, str, str, Args | None]
 """Layer, phase, op and arguments."""
@@ -81,8 +89,8 @@ class Attribution:
         self.is_composite = is_composite
         self.live = live
         self.steps: dict[int, StepTotals] = defaultdict(StepTotals)
+        self.later_steps = StepTotals()
         self.rows: dict[RowKey, RowTotals] = defaultdict(RowTotals)
-        self.layers: dict[str, Layer] = {}
         self.shared: dict[str, tuple[Share, ...]] = {}
         self.has_device_work = False
         self.busy = self.idle = self.exposed_communication = 0
@@ -90,9 +98,32 @@ class Attribution:
 
     def feed(self, events: Events) -> MemoryLog | None:
         """Add a recording. Returns its allocations with their owners, if it has any."""
-        sweep = _Sweep(self, events)
-        sweep.run()
-        return sweep.memory if events.allocations else None
+        events.allocations.sort(key=lambda allocation: allocation.time)
+        events.spans.sort(key=lambda span: (span.start, -span.end))
+        sweep = _Sweep(self, events.thread, events.stretches)
+        if charged := sweep.add(events):
+            self._add_device_time(device.device_time(charged, events.stretches))
+        return sweep.finish()
+
+    def feed_in_pieces(
+        self, thread: int, stretches: list[Stretch], pieces: Iterable[Events], timeline: Iterable[DeviceWork]
+    ) -> MemoryLog | None:
+        """`feed` for a recording too large to hold.
+
+        `pieces` have its spans and allocations in order, and each has the device work that its spans launched.
+        `timeline` is all the device work, by its start.
+        """
+        self.steps.update(dict.fromkeys((stretch.step for stretch in stretches[SEPARATE_STEPS:]), self.later_steps))
+        sweep = _Sweep(self, thread, stretches)
+        if sum(len(sweep.add(piece)) for piece in pieces):
+            self._add_device_time(device.ordered_device_time(timeline, stretches))
+        return sweep.finish()
+
+    def _add_device_time(self, times: tuple[int, int, int]) -> None:
+        self.has_device_work = True
+        self.busy += times[0]
+        self.idle += times[1]
+        self.exposed_communication += times[2]
 
     def stand_in(self, shares: tuple[Share, ...]) -> str:
         name = "\0" + repr(shares)
@@ -131,38 +162,39 @@ def _weight(stretch: Stretch | None, phase: str) -> int:
 
 
 class _Sweep:
-    def __init__(self, totals: Attribution, events: Events) -> None:
+    def __init__(self, totals: Attribution, thread: int, stretches: list[Stretch]) -> None:
         self.totals = totals
-        self.events = events
+        self.thread = thread
         self.memory = MemoryLog("allocator")
         self.origins = Origins()
-        self.waits = Waits(events.spans)
         self.main = [_Frame(None, OUTSIDE, AMBIENT, False, False)]
-        self.stacks = {events.thread: self.main}
+        self.stacks = {thread: self.main}
         self.backward_stacks: list[list[_Frame]] = []
+        self.owners: dict[Owner, Owner] = {}
         self.previous_node: dict[int, str] = {}
-        self.launches: dict[int, _Launch] = {}
-        self.now = 0
+        self.launches: dict[int | None, _Launch] = {}
+        self.now = -(2**63)
         self.stretch: Stretch | None = None
         self.step = -1
         self.step_totals = StepTotals()
         self.ambient = OTHER
         self.forward_is_next = True
+        self.allocations: list[Allocation] = []
         self.next_allocation = 0
         # Ends of open spans, and edges of stretches. Of equal times the later entry, the inner span, comes first.
         self.due: list[tuple[int, int, list[_Frame] | None, _Frame | Stretch | None]] = []
         self.order = count(0, -1)
-
-    def run(self) -> None:
-        events = self.events
-        events.allocations.sort(key=lambda allocation: allocation.time)
-        events.spans.sort(key=lambda span: (span.start, -span.end))
-        if events.allocations and (first := events.allocations[0]).total is not None:
-            self.memory.allocator_bytes = first.total - first.size
-        for index, stretch in enumerate(sorted(events.stretches, key=lambda stretch: stretch.start)):
+        self.stretches = sorted(stretches, key=lambda stretch: stretch.start)
+        for index, stretch in enumerate(self.stretches):
             heappush(self.due, (stretch.start, 2 * index + 1, None, stretch))
             heappush(self.due, (stretch.end, 2 * index + 2, None, None))
             self.totals.steps[stretch.step]
+
+    def add(self, events: Events) -> list[DeviceWork]:
+        """Go on through some spans and allocations, which are in order. Returns the device work that counted."""
+        self.allocations, self.next_allocation = self.allocations[self.next_allocation :] + events.allocations, 0
+        if self.allocations and not len(self.memory) and (first := self.allocations[0]).total is not None:
+            self.memory.allocator_bytes = first.total - first.size
         openers: dict[int, Callable[[Span, _Frame], _Frame | None]] = {
             OP: self._open_op,
             NODE: self._open_node,
@@ -172,10 +204,10 @@ class _Sweep:
             BACKWARD_CALL: self._open_backward_call,
         }
         stacks, due, order, advance = self.stacks, self.due, self.order, self._advance
-        for span in events.spans:
+        for span in with_waits(events):
             advance(span.start)
             if (stack := stacks.get(span.thread)) is None:
-                stack = stacks[span.thread] = [_Frame(None, UNKNOWN, OTHER, False, False)]
+                stack = stacks[span.thread] = [_Frame(None, OUTSIDE, OTHER, False, False)]
             top = stack[-1]
             frame = openers.get(span.kind, self._open_scope)(span, top)
             if span.sequence >= 0 and span.kind != NODE:
@@ -185,8 +217,14 @@ class _Sweep:
                     self.backward_stacks.append(stack)
                 stack.append(frame)
                 heappush(due, (span.end, next(order), stack, frame))
-        advance(max([self.now, *(entry[0] for entry in due), *(last.time + 1 for last in events.allocations[-1:])]))
-        self._charge_device()
+        charged = self._charge_device(events.device_work)
+        self.launches.clear()
+        return charged
+
+    def finish(self) -> MemoryLog | None:
+        ends = [*(entry[0] for entry in self.due), *(last.time + 1 for last in self.allocations[-1:])]
+        self._advance(max([self.now, *ends]))
+        return self.memory if len(self.memory) else None
 
     def _phase(self, frame: _Frame) -> str:
         return self.ambient if frame.phase == AMBIENT else frame.phase
@@ -205,7 +243,7 @@ class _Sweep:
 
     def _charge(self, time: int) -> None:
         """Give the time up to `time`, and the allocations in it, to whoever is running."""
-        allocations = self.events.allocations
+        allocations = self.allocations
         if self.next_allocation < len(allocations) and allocations[self.next_allocation].time < time:
             self._charge_allocations(time)
         start, stretch = self.now, self.stretch
@@ -223,13 +261,6 @@ class _Sweep:
         totals.duration += elapsed
         if frame.row is not None:
             frame.host += elapsed
-        elif self.waits and (wait := self.waits.within(start, time)):
-            waited = wait[1] * weight
-            totals.host[frame.layer, COMMUNICATION] += waited
-            row = self.totals.rows[frame.layer, COMMUNICATION, wait[0], None]
-            row.count += weight
-            row.host += waited
-            elapsed -= waited
         totals.host[frame.layer, phase] += elapsed
         if frame.syncing:
             totals.sync[frame.layer, phase] += elapsed
@@ -237,10 +268,11 @@ class _Sweep:
                 frame.row.sync += elapsed
 
     def _charge_allocations(self, time: int) -> None:
-        allocations, index = self.events.allocations, self.next_allocation
+        allocations, index = self.allocations, self.next_allocation
         while index < len(allocations) and (allocation := allocations[index]).time < time:
             frame = self.stacks.get(allocation.thread, self.main)[-1]
-            self.memory.add(allocation.time, allocation.address, allocation.size, (frame.layer, self._phase(frame)))
+            owner = (frame.layer, self._phase(frame))
+            self.memory.add(allocation.time, allocation.address, allocation.size, self.owners.setdefault(owner, owner))
             index += 1
         self.next_allocation = index
 
@@ -294,7 +326,7 @@ class _Sweep:
         frame = _Frame(span, layer, phase, top.in_layer, top.in_node)
         if weight := _weight(self.stretch, phase):
             frame.row = self.totals.rows[layer, phase, name, span.args]
-            if top.in_node or top is not self.stacks[span.thread][0] or span.thread == self.events.thread:
+            if top.in_node or top is not self.stacks[span.thread][0] or span.thread == self.thread:
                 frame.weight = weight
                 frame.row.count += weight
         elif not self.totals.live or phase == DATA:
@@ -315,19 +347,18 @@ class _Sweep:
         return None
 
     def _open_node(self, span: Span, top: _Frame) -> _Frame:
-        if span.name.endswith(ACCUMULATE_GRAD):
+        if span.layer is not None:
+            layer = span.layer
+        elif span.name.endswith(ACCUMULATE_GRAD):
             layer = self.previous_node.get(span.thread, UNKNOWN)
         else:
-            layer = self.origins.layer_of(span.sequence, span.origin, self.events.thread)
+            layer = self.origins.layer_of(span.sequence, span.origin, self.thread)
+        span.layer = layer
         self.totals.last_node = (layer, BACKWARD)
         return _Frame(span, layer, BACKWARD, top.in_layer, True)
 
     def _open_layer(self, span: Span, top: _Frame) -> _Frame:
-        layer = span.layer
-        if layer is None:
-            parent = MODEL if top.layer in (OUTSIDE, UNKNOWN) else top.layer
-            layer = f"{parent}.{span.name}" if parent else span.name
-            self.totals.layers.setdefault(layer, Layer(layer, parent, span.name.rpartition("_")[0] or span.name))
+        layer = top.layer if span.layer is None else span.layer
         phase = span.phase or (RECOMPUTE if top.in_node else DATA if top.phase == DATA else FORWARD)
         if phase == FORWARD:
             self.ambient = FORWARD
@@ -359,12 +390,18 @@ class _Sweep:
         frame.row, frame.syncing = top.row, True
         return frame
 
-    def _charge_device(self) -> None:
-        totals, stretches = self.totals, self.events.stretches
-        unknown = _Launch((UNKNOWN, OTHER), None, min((stretch.step for stretch in stretches), default=0), 1)
-        charged = []
-        for work in self.events.device_work:
-            launch = unknown if work.correlation is None else self.launches.get(work.correlation, unknown)
+    def _unknown_launch(self, work: DeviceWork) -> _Launch:
+        index = bisect_right(self.stretches, work.start, key=lambda stretch: stretch.start) - 1
+        phase = COMMUNICATION if device.is_collective(work.name) else OTHER
+        row = self.totals.rows[UNKNOWN, phase, NO_LAUNCH, None]
+        row.count += 1
+        row.bypassed = True
+        return _Launch((UNKNOWN, phase), row, self.stretches[max(index, 0)].step if self.stretches else 0, 1)
+
+    def _charge_device(self, device_work: list[DeviceWork]) -> list[DeviceWork]:
+        totals, charged = self.totals, []
+        for work in device_work:
+            launch = self.launches.get(work.correlation) or self._unknown_launch(work)
             if not launch.weight:
                 continue
             charged.append(work)
@@ -372,7 +409,7 @@ class _Sweep:
             if owner[1] != COMMUNICATION and device.is_collective(work.name):
                 owner, row = (owner[0], COMMUNICATION), None
             if row is None:
-                row = totals.rows[owner[0], owner[1], work.name, None]
+                row = totals.rows[owner[0], owner[1], device.short_name(work.name), None]
                 row.count += launch.weight
                 row.bypassed = True
             duration = (work.end - work.start) * launch.weight
@@ -384,9 +421,4 @@ class _Sweep:
             if row.kernel_names is None:
                 row.kernel_names = Counter()
             row.kernel_names[work.name] += duration
-        if charged:
-            busy, idle, exposed = device.device_time(charged, stretches)
-            totals.has_device_work = True
-            totals.busy += busy
-            totals.idle += idle
-            totals.exposed_communication += exposed
+        return charged
