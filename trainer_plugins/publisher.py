@@ -1,6 +1,7 @@
 """Takes a finished capture from this rank to the report file, the log and the scalars."""
 
 import atexit
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from trainer_plugins.logs import logger
 from trainer_plugins.options import Options
 from trainer_plugins.report import storage, units
 from trainer_plugins.report.format import ReportData
+from trainer_plugins.report.ranks import describe_ranks
 from trainer_plugins.report.report import Report
 from trainer_plugins.views import scalars
 
@@ -19,6 +21,10 @@ LogScalars = Callable[[int, dict[str, float]], bool]
 
 # Storage that answers within this time is waited for, so that the log line follows its capture at once.
 _PATIENCE_S = 1.0
+# `timeout` is meant for other ranks, and may be too short for a slow disk.
+_LEAST_PATIENCE_AT_CLOSE_S = 10.0
+# The other ranks of a crashing job are stuck in a collective, and the launcher stops them only once this one has left.
+_PATIENCE_WHEN_FAILING_S = 5.0
 
 
 class Publisher:
@@ -34,28 +40,64 @@ class Publisher:
         self._log_scalars = log_scalars
         self._fail = fail
         self._reducer: Reducer | None = None
-        self._writers: list[threading.Thread] = []
+        self._writers: deque[threading.Thread] = deque()
+
+    def connect(self) -> None:
+        """Join the other ranks, if there are any. Call it at the first step, when their store is known to be up."""
+        options = self.options
+        if self._reducer is None and (reducer := open_reducer(options.timeout, logger.warning)):
+            self._reducer = reducer
+            self._close_at_exit()
+            if reducer.rank == 0 and options.log_dir is not None and self._follows_rank_0:
+                reducer.share(options.log_dir)
+
+    @property
+    def _follows_rank_0(self) -> bool:
+        """Whether all ranks write files under a trainer's run folder, which only rank 0 knows."""
+        return self._log_scalars is not None and (self.options.keep_ranks or self.options.export_trace)
+
+    def _close_at_exit(self) -> None:
+        atexit.unregister(self._exit)
+        atexit.register(self._exit)
+
+    def _exit(self) -> None:
+        self.close(failing=hasattr(sys, "last_value"))
 
     def publish(self, step: int, data: ReportData | None, *, trace: bytes | None = None, rescue: bool = False) -> None:
         """`data` is None if this rank's capture failed. `rescue` also saves this rank's own report, as it may die."""
-        atexit.unregister(self.close)
-        atexit.register(self.close)
-        log_dir = self.options.log_dir
-        self._reducer = self._reducer or open_reducer(self.options.timeout, logger.warning)
+        self.connect()
+        self._close_at_exit()
+        reducer = self._reducer
         if data is not None:
-            self.last_report = Report(data)
-            if log_dir is not None and trace is not None:
-                name = f"{storage.FOLDER}/traces/step-{step}.rank-{data.context.rank}.trace.json.gz"
-                self._write("save the trace", partial(storage.write_file, storage.join_url(log_dir, name), trace))
-        if self._reducer is not None:
-            if data is not None and log_dir is not None and (self.options.keep_ranks or rescue):
-                folder = f"{storage.FOLDER}/ranks/{data.context.rank}"
-                self._write("save this rank's report", partial(storage.write_report, data, log_dir, folder))
-            self._reducer.submit(step, data, lambda merged: self._deliver(Report(merged)))
-        elif self.last_report is not None and data is not None:
-            self._deliver(self.last_report)
-            self._wait(_PATIENCE_S)
-            self.poll()
+            self.last_report = own = Report(data)
+            save = partial(self._save_own, own, trace, rescue)
+            if reducer is not None and reducer.rank and self._follows_rank_0:
+                reducer.look_up(save)
+            else:
+                save(None)
+            if reducer is None:
+                self._deliver(own)
+                self._wait(_PATIENCE_S)
+                self.poll()
+        if reducer is not None:
+            reducer.submit(step, data, lambda merged: self._deliver(Report(merged)))
+
+    def _save_own(self, report: Report, trace: bytes | None, rescue: bool, shared_dir: str | None) -> None:
+        """Save the files that belong to this rank alone."""
+        if (log_dir := shared_dir or self.options.log_dir) is None:
+            return
+        rank = report.context.rank
+
+        def save_report() -> None:
+            report.path = storage.write_report(report.data, log_dir, f"{storage.FOLDER}/ranks/{rank}")
+            if rescue:
+                logger.warning(f"Rank {rank} ran out of memory. Its own report is in {report.path}.")
+
+        if trace is not None:
+            name = f"{storage.FOLDER}/traces/step-{report.step}.rank-{rank}.trace.json.gz"
+            self._write("save the trace", partial(storage.write_file, storage.join_url(log_dir, name), trace))
+        if self._reducer is not None and (self.options.keep_ranks or rescue):
+            self._write("save this rank's report", save_report)
 
     def _deliver(self, report: Report) -> None:
         self.last_report = report
@@ -80,15 +122,19 @@ class Publisher:
                 self.ready.append(partial(self._fail, what, error))
 
         writer = threading.Thread(target=run, name="trainer-plugins-writer", daemon=True)
-        writer.start()
-        self._writers.append(writer)
+        try:
+            writer.start()
+        except RuntimeError:  # Python 3.12 starts no thread at exit.
+            run()
+        else:
+            self._writers.append(writer)
 
     def _wait(self, seconds: float) -> bool:
-        for writer in list(self._writers):
-            writer.join(seconds)
-            if writer.is_alive():
+        while self._writers:
+            self._writers[0].join(seconds)
+            if self._writers[0].is_alive():
                 return False
-            self._writers.remove(writer)
+            self._writers.popleft()
         return True
 
     def _show(self, report: Report) -> None:
@@ -97,7 +143,11 @@ class Publisher:
             plain = report.context.plain_step_us or report.step_us
             steps = f", or {cost_us / plain:.1f} steps" if cost_us and plain else ""
             where = report.path or "last_report (set log_dir to save it)"
-            logger.info(f"Step {report.step} is in {where}. The capture cost {units.duration(cost_us)}{steps}.")
+            line = f"Step {report.step} is in {where}. The capture cost {units.duration(cost_us)}{steps}."
+            if report.missing_ranks:
+                logger.warning(f"{line} It lacks {describe_ranks(report.missing_ranks)} of {report.world_size}.")
+            else:
+                logger.info(line)
         if log_dir is None and self._log_scalars is None:
             return
         try:
@@ -113,16 +163,17 @@ class Publisher:
     def poll(self) -> None:
         while self.ready:
             self.ready.popleft()()
+        self._wait(0)
 
-    def close(self) -> None:
-        atexit.unregister(self.close)
-        reducer, self._reducer = self._reducer, None
-        if reducer is not None:
-            reducer.close()
+    def close(self, *, failing: bool = False) -> None:
+        """Flush what is pending. If training is `failing`, the other ranks get only a few seconds to report."""
+        atexit.unregister(self._exit)
+        if self._reducer is not None:
+            self._reducer.close(_PATIENCE_WHEN_FAILING_S if failing else None)
+            self._reducer = None
+        patience = max(self.options.timeout, _LEAST_PATIENCE_AT_CLOSE_S)
         while self._writers or self.ready:
-            if not self._wait(self.options.timeout):
-                self._writers = []
-                logger.warning(
-                    f"{self.options.log_dir} did not answer in {self.options.timeout:g} s; a file may be lost."
-                )
+            if not self._wait(patience):
+                self._writers.clear()
+                logger.warning(f"{self.options.log_dir} did not answer in {patience:g} s; a file may be lost.")
             self.poll()

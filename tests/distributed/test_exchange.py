@@ -167,7 +167,7 @@ def test_a_payload_larger_than_a_chunk_arrives_whole(job, store, monkeypatch):
 
 def test_a_letter_that_cannot_be_read_costs_only_its_rank(job):
     ranks = job(3)
-    ranks.seats[1].mailbox.post(5, 0, b"from another version")
+    ranks.seats[1].mailbox.post("step-5", 0, b"from another version")
     root = ranks.submit([0, 2])
     ranks.run(0)
     assert (ranks.report(root).missing_ranks, root.unreadable) == ([1], [1])

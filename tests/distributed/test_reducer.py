@@ -11,8 +11,9 @@ import pytest
 import torch.distributed as dist
 
 from tests.report.merge.made_up import timed
-from trainer_plugins.distributed import reducer as reducers
-from trainer_plugins.distributed.reducer import Courier, Reducer, open_reducer
+from trainer_plugins.distributed import courier as couriers
+from trainer_plugins.distributed.courier import Courier
+from trainer_plugins.distributed.reducer import Reducer, open_reducer
 
 SERVER = """
 import sys, torch.distributed as dist
@@ -103,7 +104,7 @@ def test_a_hurried_close_delivers_what_it_has(store):
 
 
 def test_captures_do_not_pile_up_behind_a_silent_rank(store, monkeypatch):
-    monkeypatch.setattr(reducers, "MAX_PENDING", 2)
+    monkeypatch.setattr(couriers, "MAX_PENDING", 2)
     reports = []
     alone = Reducer(Courier(store, 0, 2), 3600, pytest.fail)
     for step in range(5):

@@ -36,12 +36,13 @@ class Exchange:
 
     def __init__(self, seat: Seat, step: int, serial: int, data: ReportData | None, now: float, timeout: float) -> None:
         self.step = step
+        self.serial = serial
         self.started = now
         self.summary = summaries.Summary()
         self.is_collected = self.is_done = self.went_unread = False
         self.unreadable: list[int] = []
-        self._seat, self._serial, self._data, self._timeout = seat, serial, data, timeout
-        self._rank = seat.mailbox.rank
+        self._seat, self._data, self._timeout = seat, data, timeout
+        self._rank, self._subject = seat.mailbox.rank, f"step-{step}"
         self._awaited = list(tree.children(self._rank, seat.world_size))
         self._silent: set[int] = set()
         self._doubtful: dict[int, bytes] = {}
@@ -67,7 +68,7 @@ class Exchange:
         if not self._begun:
             self._begun = True
             if self._rank and self._awaited:
-                mailbox.post(self.step, self._serial)
+                mailbox.post(self._subject, self.serial)
         self._add_own()
         if not self.is_collected:
             self._collect(now)
@@ -76,14 +77,14 @@ class Exchange:
             self._end_collecting()
             self._collected_at = now
             if self._rank:
-                mailbox.post(self.step, self._serial, summaries.encode(self.summary))
+                mailbox.post(self._subject, self.serial, summaries.encode(self.summary))
                 self.summary = summaries.Summary()
             return
         if self._rank:
-            self.went_unread = mailbox.headers(self.step, [self._rank])[0] is not None
+            self.went_unread = mailbox.headers(self._subject, [self._rank])[0] is not None
             if self.went_unread and now < min(self._collected_at + self._hold, self._limit):
                 return
-            mailbox.withdraw(self.step)
+            mailbox.withdraw(self._subject)
         else:
             self._taken = [header for header in self._taken if not mailbox.is_cleared(header)]
             if self._taken and now < self._collected_at + CLEARING_GRACE_S:
@@ -116,7 +117,7 @@ class Exchange:
         try:
             while asked:
                 adopted: list[int] = []
-                for rank, header in zip(list(asked), seat.mailbox.headers(self.step, asked), strict=True):
+                for rank, header in zip(list(asked), seat.mailbox.headers(self._subject, asked), strict=True):
                     if not self._receive(rank, header):
                         if now < self._deadline(rank, header):
                             self._awaited.append(rank)
@@ -137,11 +138,11 @@ class Exchange:
         """Take a rank's letter if it is there, and say whether that settles the rank."""
         if header is None or not header.chunks:
             return False
-        if (payload := self._seat.mailbox.take(self.step, rank, header)) is None:
+        if (payload := self._seat.mailbox.take(self._subject, rank, header)) is None:
             return False
         self._taken.append(header)
         serial, ranks = self._seat.overdue.get(self.step, (None, frozenset()))
-        if rank in ranks and header.serial == serial != self._serial:
+        if rank in ranks and header.serial == serial != self.serial:
             # Either the rank is late with the earlier capture, and another letter follows, or it never made that one.
             self._doubtful[rank] = payload
             return False
@@ -155,4 +156,4 @@ class Exchange:
             self._add(*self._doubtful.popitem())
         self._seat.overdue.pop(self.step, None)
         if self._silent:
-            self._seat.overdue[self.step] = (self._serial, frozenset(self._silent))
+            self._seat.overdue[self.step] = (self.serial, frozenset(self._silent))

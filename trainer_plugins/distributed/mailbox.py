@@ -1,8 +1,8 @@
 """One rank's letters in the store.
 
-A letter is a small header under a key that its reader can work out, and a payload in chunks under keys that only the
-header names. The reader acknowledges it by deleting the header. Everything else is deleted by the writer, which lists
-its keys under one more key, so that after a crash its successor can find them.
+A letter is a small header, under a key made of its subject and its writer, and a payload in chunks under keys that
+only the header names. The reader acknowledges it by deleting the header. Everything else is deleted by the writer,
+which lists its keys under one more key, so that after a crash its successor can find them.
 """
 
 import os
@@ -32,11 +32,11 @@ class Mailbox:
         self._connection = connection
         self._attempt = attempt
         self._list_key = f"{PREFIX}/keys/{rank}"
-        self._keys: dict[int, tuple[str, ...]] = {}
+        self._keys: dict[str, tuple[str, ...]] = {}
         self._needs_sweep = True
 
-    def _header_key(self, step: int, rank: int) -> str:
-        return f"{PREFIX}/{self._attempt}/step-{step}/{rank}"
+    def _header_key(self, subject: str, rank: int) -> str:
+        return f"{PREFIX}/{self._attempt}/{subject}/{rank}"
 
     def abandon(self) -> None:
         """Forget the letters on their way. `sweep` deletes them once the store answers again."""
@@ -57,20 +57,20 @@ class Mailbox:
         else:
             self._connection.delete(self._list_key)
 
-    def post(self, step: int, serial: int, payload: bytes = b"") -> None:
+    def post(self, subject: str, serial: int, payload: bytes = b"") -> None:
         """Leave a letter, or with no payload, word that one will come."""
         token = os.urandom(8).hex()
         chunks = {f"{PREFIX}/{token}/{start}": start for start in range(0, len(payload), CHUNK_BYTES)}
-        header_key = self._header_key(step, self.rank)
-        self._keys[step] = (header_key, *chunks)
+        header_key = self._header_key(subject, self.rank)
+        self._keys[subject] = (header_key, *chunks)
         self._list_keys()
         for key, start in chunks.items():
             self._connection.set(key, payload[start : start + CHUNK_BYTES])
         self._connection.set(header_key, msgpack.encode(Header(serial, tuple(chunks))))
 
-    def withdraw(self, step: int) -> None:
+    def withdraw(self, subject: str) -> None:
         """Delete this rank's letter, read or not."""
-        if keys := self._keys.pop(step, None):
+        if keys := self._keys.pop(subject, None):
             header_key, *chunks = keys
             self._connection.delete(header_key)
             for key in chunks[1:]:
@@ -80,16 +80,19 @@ class Mailbox:
             for key in chunks[:1]:
                 self._connection.delete(key)
 
-    def headers(self, step: int, ranks: Sequence[int]) -> list[Header | None]:
-        values = self._connection.peek(*(self._header_key(step, rank) for rank in ranks))
+    def headers(self, subject: str, ranks: Sequence[int]) -> list[Header | None]:
+        values = self._connection.peek(*(self._header_key(subject, rank) for rank in ranks))
         return [None if value is None else msgpack.decode(value, type=Header) for value in values]
 
-    def take(self, step: int, rank: int, header: Header) -> bytes | None:
-        """Read and acknowledge a letter. None if its writer withdrew it, or another rank was quicker."""
+    def read(self, header: Header) -> bytes | None:
+        """A letter's payload, or None if its writer has withdrawn it."""
         chunks = self._connection.peek(*header.chunks)
-        if None in chunks or not self._connection.delete(self._header_key(step, rank)):
-            return None
-        return b"".join(filter(None, chunks))
+        return None if None in chunks else b"".join(filter(None, chunks))
+
+    def take(self, subject: str, rank: int, header: Header) -> bytes | None:
+        """Read and acknowledge a letter. None if it is gone, or another rank was quicker."""
+        payload = self.read(header)
+        return payload if payload is not None and self._connection.delete(self._header_key(subject, rank)) else None
 
     def is_cleared(self, header: Header) -> bool:
         """Whether the writer of a letter that was taken has deleted the rest of it."""

@@ -3,15 +3,19 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from trainer_plugins.report import tables
 from trainer_plugins.report.format import COMMUNICATION, ReportData, Signature
 from trainer_plugins.report.rank_format import CollectiveStat
-from trainer_plugins.report.signatures import tensor_bytes
+from trainer_plugins.report.signatures import tensor_bytes, tensors
 
-UNNAMED = "(unnamed)"
+OTHER = "(other)"
+"""Communication that is no collective by name: copies into and out of buffers, and waits that no event explains."""
+
+_FUNCTIONAL = ("_c10d_functional", "c10d_functional.", "_dtensor.")
 
 # One collective is spelled `c10d.allreduce_`, `_c10d_functional.all_reduce`, `gloo:all_reduce` and
 # `ncclDevKernel_AllReduce_Sum`. A name that contains another comes first.
@@ -50,9 +54,24 @@ def _tensor_bytes(value: Any) -> float:
 def _buffer_bytes(signature: Signature) -> float:
     """The size of a collective's whole buffer: what an all-gather fills, and what a reduce-scatter starts from."""
     sizes = [_tensor_bytes(value) for value in (*signature.inputs.values(), *signature.outputs)]
-    if signature.op.startswith("_c10d_functional."):  # These return new tensors, one output each.
+    if signature.op.startswith(_FUNCTIONAL):  # Their outputs are parts of one result.
         sizes.append(_tensor_bytes(signature.outputs))
     return math.nan if not any(sizes) or any(map(math.isnan, sizes)) else max(sizes)
+
+
+def _first_tensor(values: Iterable[Any]) -> Hashable:
+    return next(((*tensor["shape"], tensor["dtype"]) for tensor in tensors(list(values))), None)
+
+
+def _awaited_kinds(data: ReportData) -> dict[Hashable, str | None]:
+    """A `wait_tensor` names only its tensor. This has, by shape, the one kind of collective that returns such."""
+    kinds: dict[Hashable, str | None] = {}
+    for signature in data.signatures:
+        if signature.op.startswith(_FUNCTIONAL) and (kind := collective_kind(signature.op)):
+            # Timed signatures have no outputs, but an all-reduce returns what it takes.
+            result = _first_tensor(signature.outputs or (signature.inputs.values() if kind == "all_reduce" else ()))
+            kinds[result] = kind if kinds.get(result, kind) == kind else None
+    return kinds
 
 
 @dataclass
@@ -63,28 +82,31 @@ class _Totals:
 
 
 def local_collectives(data: ReportData) -> list[CollectiveStat]:
-    """Waits add up to each layer's own `communication` time. What no row names is `(unnamed)`."""
+    """Waits add up to each layer's own `communication` time. What no row names is `(other)`."""
     found: dict[tuple[str, str], _Totals] = defaultdict(_Totals)
     for call in data.ops or data.timings:
         signature = data.signatures[call.signature]
-        # A label or a kernel is a second name for a call that an op has already made.
-        if call.phase == COMMUNICATION and "." in signature.op and (kind := collective_kind(signature.op)):
+        # Labels, kernels and FSDP's copies are further names for a call that one of these ops makes.
+        if signature.op.startswith(("c10d.", *_FUNCTIONAL)) and (kind := collective_kind(signature.op)):
             totals = found[call.layer, kind]
             totals.calls += call.count
             totals.bytes += 0 if kind == "barrier" else call.count * _buffer_bytes(signature)
 
     metric = tables.time_metric(data)
-    timed = metric not in data.unmeasured
+    timed, awaited = metric not in data.unmeasured, _awaited_kinds(data)
     named: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for row in data.timings:
         if row.phase == COMMUNICATION and (time := getattr(row, metric)):
             kernels = (data.kernel_names[index] for index in row.kernel_names)
-            kinds = map(collective_kind, (data.signatures[row.signature].op, *kernels))
-            named[row.layer][next(filter(None, kinds), UNNAMED)] += time
+            signature = data.signatures[row.signature]
+            kinds = [collective_kind(name) for name in (signature.op, *kernels)]
+            if signature.op.endswith(".wait_tensor"):
+                kinds.append(awaited.get(_first_tensor(signature.inputs.values())))
+            named[row.layer][next(filter(None, kinds), OTHER)] += time
     for cell in data.cells:
         if cell.phase == COMMUNICATION and (time := cell.values.get(metric)):
             # Rows can come from fewer steps than their cell, so they only say how to divide its time.
-            shares = named[cell.layer] or {UNNAMED: 1.0}
+            shares = named[cell.layer] or {OTHER: 1.0}
             for name, share in shares.items():
                 found[cell.layer, name].wait_us += time * share / sum(shares.values())
 

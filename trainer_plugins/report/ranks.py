@@ -6,11 +6,20 @@ from msgspec.structs import asdict
 
 from trainer_plugins.report import tables
 from trainer_plugins.report.collectives import local_collectives
+from trainer_plugins.report.folding import number_ranges
 from trainer_plugins.report.format import ReportData
 from trainer_plugins.report.rank_format import Ranks, RankStat
 from trainer_plugins.report.tables import Row
 
 SELF = "self_"
+_MAX_RUNS_NAMED = 8
+
+
+def describe_ranks(ranks: Collection[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 7`."""
+    runs = number_ranges(ranks).split(",")
+    named = ", ".join(runs[:_MAX_RUNS_NAMED]) + (" and others" if runs[_MAX_RUNS_NAMED:] else "")
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {named}"
 
 
 def compared_columns(data: ReportData) -> list[str]:

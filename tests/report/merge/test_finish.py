@@ -197,7 +197,7 @@ def test_a_list_too_long_for_a_heatmap_is_one_block():
     ("ranks", "message"),
     [
         ([], "no report"),
-        ([1, 1], "Two reports say that they are from rank 1"),
+        ([1, 1], "they are from rank 1"),
         ([0, 2], "rank 2, but the job has only 2"),
     ],
 )

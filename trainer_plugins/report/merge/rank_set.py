@@ -5,11 +5,9 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from trainer_plugins.report.folding import number_ranges
+from trainer_plugins.report.ranks import describe_ranks
 
 Fact = TypeVar("Fact", bound=Hashable)
-
-_MAX_RUNS_NAMED = 8
 
 
 class RankSet(Struct, array_like=True, frozen=True, gc=False):
@@ -50,10 +48,7 @@ class RankSet(Struct, array_like=True, frozen=True, gc=False):
         return (rank for rank, bit in enumerate(reversed(f"{self._mask:b}")) if bit == "1")
 
     def __str__(self) -> str:
-        """`rank 3`, or `ranks 0-2, 7`."""
-        runs = number_ranges(self).split(",")
-        named = ", ".join(runs[:_MAX_RUNS_NAMED]) + (" and others" if runs[_MAX_RUNS_NAMED:] else "")
-        return f"{'rank' if len(self) == 1 else 'ranks'} {named}"
+        return describe_ranks(list(self))
 
 
 class Seen(Struct, array_like=True, frozen=True, gc=False):

@@ -1,0 +1,83 @@
+"""A small model with a delay that can be planted in one layer, and the ways to spread it over two ranks."""
+
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+WIDTH, HIDDEN, BATCH, BLOCKS = 8, 16, 4, 3
+DELAY_S = 0.08
+
+
+class SleepInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        time.sleep(DELAY_S)
+        return gradient
+
+
+class Activation(nn.Module):
+    slow_in = None
+
+    def forward(self, x):
+        if self.slow_in == "forward":
+            time.sleep(DELAY_S)
+        if self.slow_in == "backward":
+            x = SleepInBackward.apply(x)
+        return x.tanh()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.act, self.down = nn.Linear(WIDTH, HIDDEN), Activation(), nn.Linear(HIDDEN, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.act(self.up(x)))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleDict({str(index): Block() for index in range(BLOCKS)})
+        self.drop, self.head = nn.Dropout(0.1), nn.Linear(WIDTH, 2)
+
+    def forward(self, x):
+        for block in self.blocks.values():
+            x = block(x)
+        return x if self.head is None else self.head(self.drop(x))
+
+
+def mesh():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def ddp(model):
+    return nn.parallel.DistributedDataParallel(model)
+
+
+def fsdp2(model, device_mesh=None):
+    device_mesh = device_mesh or mesh()
+    for block in model.blocks.values():
+        fully_shard(block, mesh=device_mesh)
+    return fully_shard(model, mesh=device_mesh)
+
+
+def tensor_parallel(model):
+    for block in model.blocks.values():
+        parallelize_module(block, mesh(), {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    return model
+
+
+def weights(model):
+    """This rank's parameters, as bytes."""
+    shards = (value.to_local() if hasattr(value, "to_local") else value for value in model.parameters())
+    return b"".join(shard.detach().numpy().tobytes() for shard in shards)
