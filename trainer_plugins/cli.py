@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -52,8 +51,6 @@ def _build(arguments: Sequence[str]) -> typer.Typer:
     app.callback()(_root)
     # Loading only the command that will run keeps start-up short.
     for name in [arguments[0]] if arguments[0] in _COMMANDS else _COMMANDS:
-        if not find_spec(f"trainer_plugins.commands.{_COMMANDS[name]}"):
-            continue
         module = import_module(f"trainer_plugins.commands.{_COMMANDS[name]}")
         app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
     return app

@@ -32,6 +32,7 @@ _TASKS = (
     "MODEL_FOR_SPEECH_SEQ_2_SEQ",
     "MODEL_FOR_MASKED_LM",
     "MODEL_FOR_CAUSAL_LM",
+    "MODEL_FOR_IMAGE_TEXT_TO_TEXT",
     "MODEL_FOR_IMAGE_CLASSIFICATION",
     "MODEL_FOR_CTC",
     "MODEL_FOR_AUDIO_CLASSIFICATION",
@@ -98,6 +99,9 @@ class _NoData(FakeTensorMode):
         self.guesses: dict[str, None] = {}
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._grouped_mm.default:
+            with self:
+                return _grouped_product(*args, **kwargs or {})
         try:
             return super().dispatch(func, types, args, kwargs or {})
         except DataDependentOutputException:
@@ -105,6 +109,14 @@ class _NoData(FakeTensorMode):
                 raise
             self.guesses[_model_line(traceback.extract_stack())] = None
             return False
+
+
+def _grouped_product(
+    left: torch.Tensor, right: torch.Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> torch.Tensor:
+    """The result of the experts' matmul. torch's own fake takes only bfloat16, though the real op takes any float."""
+    groups = [len(offs)] if left.dim() == right.dim() == 2 else [len(left)] if left.dim() == right.dim() else []
+    return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=out_dtype or left.dtype)
 
 
 def _model_line(frames: traceback.StackSummary) -> str:

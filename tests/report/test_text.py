@@ -108,7 +108,7 @@ def test_no_line_is_wider_than_the_terminal_and_no_needed_column_is_lost(width):
     printed = text(crowded(), width)
     assert max(map(cell_len, printed.splitlines())) <= width
     headings = " ".join(line for line in printed.splitlines() if line.startswith("Layer")).split()
-    assert {"Forward", "Backward", "Recompute", "FLOPs", "Ops", "Retained", "padded_cells", "ipc"} <= set(headings)
+    assert {"Forward", "Backward", "Recomp.", "FLOPs", "Ops", "Retained", "padded_cells", "ipc"} <= set(headings)
     assert "2.50" in printed
 
 

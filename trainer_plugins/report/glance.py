@@ -1,14 +1,17 @@
 """The step at a glance: a few labelled facts, and what was not measured."""
 
+import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+import msgspec
 
 from trainer_plugins.report import units
 from trainer_plugins.report.folding import number_ranges
-from trainer_plugins.report.format import HOLDER_KINDS, MODEL, PHASES
+from trainer_plugins.report.format import HOLDER_KINDS, MODEL, OUTSIDE, PHASES
 from trainer_plugins.report.report import Report
-from trainer_plugins.report.selection import MODEL_LABEL
-from trainer_plugins.report.tables import Row, Values, add_values
+from trainer_plugins.report.selection import MODEL_LABEL, layers_below
+from trainer_plugins.report.tables import Row, Values, add_values, step_totals
 
 AT_LEAST = "≥"
 
@@ -16,19 +19,15 @@ _HOLDER_WORDS = {"optimizer_state": "optimizer state", "backward": "backward's t
 _LISTED_OPS = 8
 
 
-def plural(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count:,} {noun}{ending if count != 1 else ''}"
-
-
 def title(report: Report) -> str:
     context = report.context
     model = next((layer.type for layer in report.data.layers if layer.name == MODEL), "")
     parts = [
         {"live": f"Step {report.step}", "estimate": "Estimate"}.get(context.source, f"Step {report.step}, imported"),
-        model,
+        model if model != "model" else "",
         context.device_name or context.device if context.source != "estimate" else "",
-        plural(report.world_size, "rank") if report.world_size > 1 else "",
-        plural(context.micro_batches, "micro-batch", "es") if (context.micro_batches or 1) > 1 else "",
+        f"{report.world_size:,} ranks" if report.world_size > 1 else "",
+        f"{context.micro_batches} micro-batches" if (context.micro_batches or 1) > 1 else "",
         "compiled" if context.compiled else "",
         "" if context.complete else "incomplete",
     ]
@@ -42,6 +41,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         "Device": _device(report),
         "Work": _work(report),
         "Memory": _memory(report),
+        "State": _state(report),
         "Ranks": _ranks(report),
         "Traffic": _collectives(report),
         "Overhead": _overhead(report),
@@ -49,16 +49,18 @@ def facts(report: Report) -> list[tuple[str, str]]:
     return [(label, text) for label, parts in found.items() if (text := "; ".join(parts))]
 
 
-def phase_rows(report: Report, metric: str) -> list[Row]:
-    """The totals of each phase that did anything, with its `share` of the step's `metric`."""
-    present = {cell.phase for cell in report.data.cells}
-    rows = [{"phase": phase, **report.totals(phase)} for phase in PHASES if phase in present]
-    whole = sum(row[metric] or 0 for row in rows)
+def phase_rows(report: Report, metric: str, layers: Iterable[str] | None = None) -> list[Row]:
+    """Each phase's totals in the step, or in some layers, with its `share` of the whole step's `metric`."""
+    inside = None if layers is None else layers_below(report.data, layers)
+    cells = [cell for cell in report.data.cells if inside is None or cell.layer in inside]
+    part, whole = msgspec.structs.replace(report.data, cells=cells), report.totals()[metric]
+    present = {cell.phase for cell in cells}
+    rows = [{"phase": phase, **step_totals(part, phase)} for phase in PHASES if phase in present]
     return [row | {"share": (row[metric] or 0) / whole if whole else None} for row in rows]
 
 
 def caveats(report: Report) -> list[str]:
-    """Why there are dashes and lower bounds, then the report's own notes."""
+    """The report's own notes, then why there are lower bounds and dashes."""
     found = []
     if ops := report.uncounted_ops:
         more = f" and {len(ops) - _LISTED_OPS} more" if len(ops) > _LISTED_OPS else ""
@@ -70,7 +72,7 @@ def caveats(report: Report) -> list[str]:
     for metric, reason in report.unmeasured.items():
         by_reason.setdefault(reason.rstrip("."), []).append(metric)
     found += [f"Not measured ({', '.join(metrics)}): {reason}." for reason, metrics in by_reason.items()]
-    return [*found, *report.notes]
+    return [*report.notes, *found]
 
 
 def flops_metric(report: Report) -> str:
@@ -83,14 +85,17 @@ def _time(report: Report) -> Iterator[str]:
         yield f"{units.DASH} (no step was timed)"
         return
     spread = "" if report.spread_us is None else f" ± {units.duration(report.spread_us)}"
-    yield f"{units.duration(report.step_us)}{spread} a step, from {plural(report.timed_steps, 'timed step')}"
+    steps = "1 timed step" if report.timed_steps == 1 else f"{report.timed_steps} timed steps"
+    yield f"{units.duration(report.step_us)}{spread} a step, from {steps}"
 
 
 def _device(report: Report) -> Iterator[str]:
     if (time := report.device_time) is None:
         return
     whole = time.busy_us + time.idle_us
-    share = f" ({units.percent(time.busy_us / whole)})" if whole else ""
+    # A trace can hold device work that was queued before its steps began.
+    span = "" if math.isclose(whole, report.step_us or 0, rel_tol=0.05) else f" of {units.duration(whole)}"
+    share = f" ({units.percent(time.busy_us / whole)}{span})" if whole else ""
     yield f"busy {units.duration(time.busy_us)}{share}, idle {units.duration(time.idle_us)}"
     if time.exposed_communication_us:
         yield f"{units.duration(time.exposed_communication_us)} of communication not hidden behind compute"
@@ -113,12 +118,14 @@ def _work(report: Report) -> Iterator[str]:
 def _memory(report: Report) -> Iterator[str]:
     memory = report.data.memory
     peak = f"peak {units.size(report.peak_bytes)}"
-    if report.peak_bytes is not None:
+    if report.peak_bytes is None:
+        peak += " (see the notes)"
+    else:
         peak += f" of {units.size(memory.capacity_bytes)}" if memory.capacity_bytes else ""
         peak += f" on rank {report.peak_rank}" if report.world_size > 1 else ""
         if memory.peak_owner:
             layer, phase = memory.peak_owner
-            peak += f", in {phase} of {layer or MODEL_LABEL}"
+            peak += f", in {phase}" + ("" if layer == OUTSIDE else f" of {layer or MODEL_LABEL}")
     kinds = {kind: sum(row.at_peak.get(kind, 0) for row in memory.rows) for kind in HOLDER_KINDS}
     held = [
         f"{_HOLDER_WORDS.get(kind, kind)} {units.size(size)}"
@@ -126,6 +133,14 @@ def _memory(report: Report) -> Iterator[str]:
         if size and size >= 0.005 * sum(kinds.values())
     ]
     yield f"{peak}: {', '.join(held)}" if held else peak
+
+
+def _state(report: Report) -> Iterator[str]:
+    words = {"param_bytes": "parameters", "grad_bytes": "gradients", "optimizer_bytes": "optimizer state"}
+    sizes = {name: sum(getattr(row, name) for row in report.data.memory.rows) for name in words}
+    if any(sizes.values()):
+        known = {name: None if name in report.unmeasured else size for name, size in sizes.items()}
+        yield ", ".join(f"{words[name]} {units.size(size)}" for name, size in known.items())
 
 
 def _ranks(report: Report) -> Iterator[str]:
@@ -150,7 +165,8 @@ def _collectives(report: Report) -> Iterator[str]:
         add_values(kinds.setdefault(row["collective"], {}), {name: row[name] for name in ("calls", "bytes", "wait_us")})
     for kind, sums in sorted(kinds.items(), key=lambda item: -(item[1]["wait_us"] or 0)):
         calls = f" ×{units.count(sums['calls'])}" if sums["calls"] else ""
-        yield f"{kind}{calls}: {units.size(sums['bytes'])} in {units.duration(sums['wait_us'])}"
+        amounts = [units.metric(name, sums[name]) for name in ("bytes", "wait_us") if sums[name]]
+        yield f"{kind}{calls}" + (f": {' in '.join(amounts)}" if amounts else "")
 
 
 def _overhead(report: Report) -> Iterator[str]:

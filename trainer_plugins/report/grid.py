@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from trainer_plugins.report.glyphs import printable
 
 BOLD, DIM, YELLOW, CYAN = "1", "2", "33", "36"
-_NARROWEST_NAMES = 34
+_NARROWEST_NAMES = 24
 _UNIT_GAP = re.compile(r"(?<=\d) (?=(?:[µum]?s|[kMGTPE]?(?:B|FLOP))\b)")
 
 
@@ -60,7 +60,10 @@ class Screen:
         return [start + self.paint(line.replace("\0", " "), style) for start, line in zip(leads, lines, strict=False)]
 
     def table(self, columns: Sequence[Column]) -> list[str]:
-        """The first column names the rows. Columns that must stay but do not fit go to a second table."""
+        """The first column names the rows. Columns that must stay but do not fit go to a second table.
+
+        That table leaves out its rows of zeros.
+        """
         names, *others = (
             replace(column, heading=self.clean(column.heading), cells=[self.clean(cell) for cell in column.cells])
             for column in columns
@@ -76,7 +79,7 @@ class Screen:
                 kept.append(column)
         kept = [column for column in others if any(column is other for other in kept)]
 
-        least = min(_span(names), max(_NARROWEST_NAMES, self.width // 3), self.width // 2)
+        least = min(_span(names), max(_NARROWEST_NAMES, self.width // 4))
         lines: list[str] = []
         while True:
             count = len(kept)
@@ -84,7 +87,10 @@ class Screen:
                 count -= 1
             part, kept = kept[:count], kept[count:]
             gap = 2 if room(part, 2) >= _span(names) else 1
-            lines += self._draw([self._clip(names, max(least, room(part, gap))), *part], gap)
+            heading, *rows = self._draw([self._clip(names, max(least, room(part, gap))), *part], gap)
+            if lines:
+                rows = [row for index, row in enumerate(rows) if any(column.cells[index] != "0" for column in part)]
+            lines += [heading, *rows]
             if not kept:
                 return lines
             lines.append("")

@@ -47,24 +47,15 @@ class Section:
 
 def op_sections(report: Report, layers: Collection[str], sort: str | None = None) -> list[Section]:
     """In the model's order, and within a section in the order of the calls, or else by the metric `sort`."""
-    names: dict[str, list[str]] = defaultdict(list)
-    for layer in report.data.layers:
-        if layer.name in layers:
-            names[pattern(layer.name)].append(layer.name)
-    # Numbered layers of different kinds, as in a Sequential, are no copies of each other.
-    types = {layer.name: layer.type for layer in report.data.layers}
-    groups = {}
-    for copies in names.values():
-        same = len({types[name] for name in copies}) == 1
-        groups |= {name: label for label in [fold_names(copies)] for name in copies} if same else {n: n for n in copies}
+    groups = _labels(report, layers)
     found: dict[tuple[str, str], dict[Hashable, Op]] = defaultdict(dict)
 
     def entries(rows: list[Row]) -> Iterator[tuple[Op, Row]]:
         for row in rows:
             if row["layer"] in groups:
-                name, ops = op_name(row["op"]), found[groups[row["layer"]], row["phase"]]
-                key = name, *(tuple(map(str, tensor["shape"])) for tensor in tensors(row["inputs"]))
-                yield ops.setdefault(key, Op(name)), row
+                ops = found[groups[row["layer"]], row["phase"]]
+                key = op_name(row["op"]), *(tuple(map(str, tensor["shape"])) for tensor in tensors(row["inputs"]))
+                yield ops.setdefault(key, Op(row["op"])), row
 
     costs = ["flops", "bytes", *tables.custom_costs(report.data)]
     for op, row in entries(report.ops()):
@@ -79,13 +70,23 @@ def op_sections(report: Report, layers: Collection[str], sort: str | None = None
             op.calls[describe_call(row["inputs"], []), None] = None
 
     sections = []
-    for label in dict.fromkeys(groups[layer.name] for layer in report.data.layers if layer.name in groups):
+    for label in dict.fromkeys(groups.values()):
         for phase in PHASES:
             if ops := list(found[label, phase].values()):
                 if sort:
                     ops.sort(key=lambda op: op.values.get(sort) or 0, reverse=True)
                 sections.append(Section(label, phase, ops))
     return sections
+
+
+def _labels(report: Report, layers: Collection[str]) -> dict[str, str]:
+    """What each layer is listed under, in the model's order. Numbered layers of one type share a folded name."""
+    chosen = [layer for layer in report.data.layers if layer.name in layers]
+    copies: dict[Hashable, list[str]] = defaultdict(list)
+    for layer in chosen:
+        copies[pattern(layer.name), layer.type].append(layer.name)
+    folded = {key: fold_names(names) for key, names in copies.items()}
+    return {layer.name: folded[pattern(layer.name), layer.type] for layer in chosen}
 
 
 def describe_call(inputs: dict[str, Any], outputs: list[Any]) -> str:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePath
 
 from trainer_plugins.report import glance, tables, units
 from trainer_plugins.report.folding import fold_names
@@ -49,8 +50,8 @@ def render(
 
     parts = [screen.paragraph(glance.title(report), style=BOLD)]
     if layers is None:
-        parts += [_findings(report, screen, memory_budget), _facts(report, screen), _phases(report, screen)]
-    parts += [tree.table(), tree.legend()]
+        parts += [_findings(report, screen, memory_budget), _facts(report, screen)]
+    parts += [_phases(report, screen, layers), tree.table(), tree.legend()]
     if layers is not None:
         parts.append(_ops(report, screen, layers_below(report.data, layers, depth), measure))
     parts.append(_notes(report, screen))
@@ -95,8 +96,8 @@ def _time_heading(metric: str) -> str:
     return "Device" if metric == "device_us" else "Time"
 
 
-def _phases(report: Report, screen: Screen) -> list[str]:
-    rows = glance.phase_rows(report, leading_measure(report).metric)
+def _phases(report: Report, screen: Screen, layers: list[str] | None) -> list[str]:
+    rows = glance.phase_rows(report, leading_measure(report).metric, layers)
     if not rows:
         return []
 
@@ -133,9 +134,10 @@ class _Tree:
         report = self._report
         time, flops, leading = report.time_metric, glance.flops_metric(report), leading_measure(report)
         whole = report.totals()[leading.metric]
+        types = Column("Type", [self._type(line) for line in self._lines], left=True, spare=2, style=DIM)
         columns = [
             Column("Layer", [self._name(line, last) for line, last in self._placed], left=True),
-            Column("Type", [self._type(line) for line in self._lines], left=True, spare=2, style=DIM),
+            *([] if report.context.source == "imported" else [types]),  # There a layer's name is its type.
             *_share_columns([line.share(leading, whole) for line in self._lines], 8, spare=4),
         ]
         if time in report.unmeasured:
@@ -193,7 +195,7 @@ class _Tree:
         return line.type if len(line.type) <= 22 else f"{line.type[:10]}…{line.type[-11:]}"
 
     def _by_phase(self, metric: str, unit: str) -> list[Column]:
-        headings = ("Fwd", "Bwd", "Recomp.") if unit else ("Forward", "Backward", "Recompute")
+        headings = ("Fwd", "Bwd", "Recomp.") if unit else ("Forward", "Backward", "Recomp.")
         return [
             column
             for heading, phase in zip(headings, (FORWARD, BACKWARD, RECOMPUTE), strict=True)
@@ -211,7 +213,7 @@ class _Tree:
 
 
 def _ops(report: Report, screen: Screen, layers: set[str], sort: Measure | None) -> list[str]:
-    sections = op_sections(report, layers, sort and sort.metric.removeprefix("self_"))
+    sections = op_sections(report, layers, sort.metric.removeprefix("self_") if sort else None)
     ops = [op for section in sections for op in section.ops]
     if not ops:
         return screen.paragraph("No ops were recorded here.")
@@ -254,7 +256,7 @@ def _ops(report: Report, screen: Screen, layers: set[str], sort: Measure | None)
 
 def _details(op: Op) -> Iterator[str]:
     for call, source in list(op.calls)[:_LISTED]:
-        yield f"{call} at {source}" if source else call
+        yield f"{call} at {PurePath(source).name}" if source else call
     if len(op.calls) > _LISTED:
         yield f"and {len(op.calls) - _LISTED} more with other arguments or source lines"
     for name, us in sorted(op.kernels_us.items(), key=lambda kernel: -(kernel[1] or 0))[:_LISTED]:

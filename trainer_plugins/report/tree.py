@@ -140,27 +140,25 @@ class _Opener:
 
     def open_heaviest(self, top: list[Line]) -> None:
         order = itertools.count()
-        waiting: list[tuple[bool, float, int, Line]] = []
+        waiting: list[tuple[bool, float, int, Line, Line, Lag | None]] = []
 
-        def offer(lines: list[Line], lag: Lag | None) -> None:
-            for line in lines:
+        def offer(parent: Line, inherited: Lag | None) -> None:
+            for line in parent.children:
+                # The way to a layer that lags opens first, so that the reader sees it.
+                lag = line.lag or inherited
+                lag = lag if lag and lag.layer.startswith(f"{line.blocks[0].name}.") else None
                 if line.closed:
-                    # The way to a layer that lags opens first, so that the reader sees it.
-                    reason = line.lag or lag
-                    on_way = reason is not None and reason.layer.startswith(f"{line.blocks[0].name}.")
-                    lags[line] = reason if on_way else None
-                    heapq.heappush(waiting, (not on_way, -self._weight(line), next(order), line))
+                    heapq.heappush(waiting, (lag is None, -self._weight(line), next(order), line, parent, lag))
 
-        lags: dict[Line, Lag | None] = {}
         shown = len(top)
-        offer(top, None)
+        offer(Line("", [], children=top), None)
         while waiting:
-            line = heapq.heappop(waiting)[-1]
+            *_, line, parent, lag = heapq.heappop(waiting)
             children = self._shorten(self._children(line))
-            added = 0 if _is_skipped(line, children) else len(children)
-            if shown + added <= MAX_LINES:
+            added = len(children) - _is_skipped(line, children, parent)
+            if shown + added <= MAX_LINES or line is top[0]:
                 line.children, shown = children, shown + added
-                offer(children, lags[line])
+                offer(line, lag)
 
     def _weight(self, line: Line) -> float:
         return line.value(self._measure) or 0
@@ -171,8 +169,9 @@ class _Opener:
         for indexes, lag in self._folding.fold(siblings):
             group = [siblings[index] for index in indexes]
             label = fold_names([copies[0].label for copies in group])
-            if group[0][0].label.isdigit() and (container := line.blocks[0].label):
-                label = f"{container}.{label}" if not container.isdigit() else label
+            container = line.blocks[0].label
+            if group[0][0].label.isdigit() and container and not container.isdigit():
+                label = f"{container}.{label}"
             lines.append(Line(label, group, lag=lag))
         own = Line(SELF_LABEL, line.siblings, own=True)
         does_matmuls = own.value(Measure("flops")) or own.value(Measure("uncounted"))
@@ -189,15 +188,19 @@ class _Opener:
         return [*filter(kept.__contains__, lines), Line(f"({len(others)} more)", others, rest=True)]
 
 
-def _is_skipped(line: Line, children: list[Line]) -> bool:
-    """A list of blocks that fold into one line needs no line of its own, which would repeat every number."""
-    if len(children) != 1 or len(line.siblings) > 1 or not line.blocks[0].name:
+def _is_skipped(line: Line, children: list[Line], parent: Line) -> bool:
+    """A list of blocks needs no line if that would repeat the numbers of its only child line, or of its parent."""
+    if len(line.siblings) > 1 or not children or 1 not in (len(children), len(parent.children)):
         return False
     never_called = not any(value for block in line.blocks for value in block.values("calls"))
-    return never_called and children[0].label.startswith(f"{line.blocks[0].label}.")
+    return never_called and all(child.label.startswith(f"{line.label}.") for child in children)
 
 
 def _skip_containers(line: Line) -> None:
-    line.children = [child.children[0] if _is_skipped(child, child.children) else child for child in line.children]
+    line.children = [
+        kept
+        for child in line.children
+        for kept in (child.children if _is_skipped(child, child.children, line) else [child])
+    ]
     for child in line.children:
         _skip_containers(child)

@@ -83,7 +83,7 @@ def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", text.strip()))
     if match:
         power = "kmgtp".index(match[2].lower()) + 1 if match[2] else 0
-        amount = float(match[1]) * (1024 if match[3] else 1000) ** power
+        amount: float = float(match[1]) * (1024 if match[3] else 1000) ** power
         if 1 <= amount < math.inf:
             return round(amount)
     raise ValueError(f"{text!r} is not a size. Write it like 8GB, 7.5GiB or 512MB.")

@@ -5,12 +5,25 @@ import math
 import re
 import time
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+
+import msgspec
 
 from trainer_plugins.report import tables
 from trainer_plugins.report.folding import pattern
-from trainer_plugins.report.format import BACKWARD, FORWARD, MODEL, OPTIMIZER, PHASES, RECOMPUTE
+from trainer_plugins.report.format import (
+    BACKWARD,
+    FORWARD,
+    MODEL,
+    OPTIMIZER,
+    PHASES,
+    RECOMPUTE,
+    Cell,
+    Layer,
+    Owner,
+    ReportData,
+)
 from trainer_plugins.report.ranks import rank_rows
 from trainer_plugins.report.report import Report
 from trainer_plugins.report.tables import Row
@@ -27,15 +40,10 @@ def scalars(report: Report, depth: int | None = None) -> dict[str, float]:
 
     What was not measured has no tag.
     """
-    rows: dict[str, dict[str, Row]] = defaultdict(dict)
-    for row in report.layers():
-        rows[row["layer"]][row["phase"]] = row
-    children: dict[str | None, list[str]] = defaultdict(list)
-    for layer in report.data.layers:
-        if layer.name in rows:
-            children[layer.parent].append(layer.name)
-    names = _main_layers(report, children) if depth is None else _layers_to_depth(children, depth)
-    found = [*_step(report), *_phases(report), *_layers(report, {name: rows[name] for name in names})]
+    children = _children_that_ran(report.data)
+    names = _main_layers(report.data, children) if depth is None else _layers_to_depth(children, depth)
+    report = Report(_collapsed(report.data, names))
+    found = [*_step(report), *_phases(report), *_layers(report, names)]
     return {f"layers/{tag}": float(value) for tag, value in found if value is not None and math.isfinite(value)}
 
 
@@ -103,7 +111,11 @@ def _phases(report: Report) -> _Scalars:
         yield from ((f"phase/{phase}/{name}", value) for name, value in found.items())
 
 
-def _layers(report: Report, layers: dict[str, dict[str, Row]]) -> _Scalars:
+def _layers(report: Report, names: list[str]) -> _Scalars:
+    layers: dict[str, dict[str, Row]] = {name: {} for name in names}
+    for row in report.layers():
+        if row["layer"] in layers:
+            layers[row["layer"]][row["phase"]] = row
     stats = rank_rows(report.data, [report.time_metric]) if report.world_size > 1 else []
     highest = {(stat["layer"], stat["phase"]): stat["max"] for stat in stats}
     for name, rows in layers.items():
@@ -121,6 +133,34 @@ def _layers(report: Report, layers: dict[str, dict[str, Row]]) -> _Scalars:
                 yield tag, value
 
 
+def _children_that_ran(data: ReportData) -> dict[str | None, list[str]]:
+    ran = {cell.layer for cell in data.cells}
+    children: dict[str | None, list[str]] = defaultdict(list)
+    for layer in reversed(data.layers):
+        if layer.name in ran or children[layer.name]:
+            children[layer.parent].append(layer.name)
+    for names in children.values():
+        names.reverse()
+    return children
+
+
+def _collapsed(data: ReportData, names: list[str]) -> ReportData:
+    """The same totals with only `names` below the roots, so that a deep model's scalars hold training up less."""
+    kept = set(names)
+    layers: list[Layer] = []
+    holders: dict[str | None, str] = {}
+    for layer in data.layers:
+        if layer.name in kept or layer.parent is None:
+            layers.append(Layer(layer.name, holders.get(layer.parent), layer.type))
+        holders[layer.name] = layer.name if layers[-1].name == layer.name else holders[layer.parent]
+    cells: dict[Owner, Cell] = {}
+    for cell in data.cells:
+        if (owner := (holders[cell.layer], cell.phase)) not in cells:
+            cells[owner] = Cell(*owner)
+        tables.add_values(cells[owner].values, cell.values)
+    return msgspec.structs.replace(data, layers=layers, cells=list(cells.values()))
+
+
 def _layers_to_depth(children: dict[str | None, list[str]], depth: int) -> list[str]:
     names, level = [], [MODEL]
     while level and depth > 0:
@@ -129,12 +169,13 @@ def _layers_to_depth(children: dict[str | None, list[str]], depth: int) -> list[
     return names
 
 
-def _main_layers(report: Report, children: dict[str | None, list[str]]) -> list[str]:
+def _main_layers(data: ReportData, children: dict[str | None, list[str]]) -> list[str]:
     """The model's largest parts. They are chosen by size and never by time, so that each capture picks the same."""
     modules: dict[str, int] = {}
-    for layer in reversed(report.data.layers):
+    parameters = Counter({row.layer: row.param_bytes for row in data.memory.rows})
+    for layer in reversed(data.layers):
         modules[layer.name] = 1 + sum(modules[child] for child in children[layer.name])
-    parameters = {row["layer"]: row["param_bytes"] or 0 for row in report.memory()}
+        parameters[layer.name] += sum(parameters[child] for child in children[layer.name])
 
     parts = list(children[MODEL])
     while parts:
