@@ -109,6 +109,13 @@ def test_time_blocked_on_the_device_is_the_sync_time_of_the_layer_that_waited(lo
     assert own(load([*training_step(), *waits]), "sync_us") == {("Net_0", "forward"): 3}
 
 
+@pytest.mark.parametrize(("memory", "waited"), [("Pageable", {("Net_0", "forward"): 3}), ("Pinned", {})])
+def test_asynchronous_copy_to_the_host_blocks_only_if_the_memory_is_pageable(memory, waited, load):
+    copy = kernel(f"Memcpy DtoH (Device -> {memory})", 60, 29, 30, "gpu_memcpy")
+    report = load([*training_step(), launch(60, 27, name="cudaMemcpyAsync", end=30), copy])
+    assert (own(report, "sync_us"), report.uncounted_ops) == (waited, [])
+
+
 def test_every_kernel_of_a_graph_replay_is_charged_and_uncounted(load):
     replayed = [launch(60, 26, name="cudaGraphLaunch"), kernel("void a<1>(int)", 60, 31, 32), kernel("b", 60, 32, 35)]
     report = load([*training_step(), *replayed])

@@ -30,6 +30,11 @@ def is_collective(kernel_name: str) -> bool:
     return _COLLECTIVE.search(kernel_name) is not None
 
 
+def blocking_copies(work: Iterable[DeviceWork]) -> set[int]:
+    """The correlations of copies to pageable memory, as by `.cpu()`. Their launch blocks although it is "Async"."""
+    return {item.correlation for item in work if item.correlation is not None and item.name.endswith("-> Pageable)")}
+
+
 def is_transfer(work_name: str) -> bool:
     """Whether device work is a copy or a memset, rather than a kernel."""
     return work_name.startswith(("Memcpy", "Memset"))

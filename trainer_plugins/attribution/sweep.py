@@ -173,6 +173,7 @@ class _Sweep:
         self.owners: dict[Owner, Owner] = {}
         self.previous_node: dict[int, str] = {}
         self.launches: dict[int | None, _Launch] = {}
+        self.blocking_copies: set[int] = set()
         self.now = -(2**63)
         self.stretch: Stretch | None = None
         self.step = -1
@@ -195,6 +196,7 @@ class _Sweep:
         self.allocations, self.next_allocation = self.allocations[self.next_allocation :] + events.allocations, 0
         if self.allocations and not len(self.memory) and (first := self.allocations[0]).total is not None:
             self.memory.allocator_bytes = first.total - first.size
+        self.blocking_copies = device.blocking_copies(events.device_work)
         openers: dict[int, Callable[[Span, _Frame], _Frame | None]] = {
             OP: self._open_op,
             NODE: self._open_node,
@@ -384,7 +386,7 @@ class _Sweep:
             if self.stretch is None and not self.totals.live:
                 weight = 1
             self.launches[span.correlation] = _Launch((top.layer, phase), top.row, step, weight)
-        if not device.is_sync(span.name):
+        if not device.is_sync(span.name) and span.correlation not in self.blocking_copies:
             return None
         frame = _Frame(span, top.layer, top.phase, top.in_layer, top.in_node)
         frame.row, frame.syncing = top.row, True
