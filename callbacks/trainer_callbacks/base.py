@@ -1,6 +1,5 @@
 """What the two callbacks share: their options, and one profiler for each run of training."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
@@ -8,13 +7,12 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from trainer_callbacks.switch import environment_options
+from trainer_plugins.logs import logger
 from trainer_plugins.options import Options, check_options, describe_options, override_options, parse_options
 from trainer_plugins.report.report import Report
 
 if TYPE_CHECKING:
     from trainer_plugins.profiler import LayerProfiler
-
-logger = logging.getLogger("trainer_plugins")
 
 # LightningCLI tries a union's members in order, and only `str` first keeps text such as "10,500" whole.
 Number = str | int | float
@@ -96,7 +94,7 @@ class ProfilingCallback:
         try:
             attach(options)
         except Exception as error:
-            self._finish(error, quiet=True)
+            self._finish(error)
             if options.strict:
                 raise
             logger.warning("Layers will not be profiled: the profiler could not start (%r). Training goes on.", error)
@@ -118,7 +116,7 @@ class ProfilingCallback:
             try:
                 profiler.abort(cause)
             finally:
-                profiler.close(quiet=quiet)
+                profiler.close(quiet=quiet or isinstance(cause, BaseException))
         finally:
             self._last_report = profiler.last_report or self._last_report
 

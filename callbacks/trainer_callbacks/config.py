@@ -62,13 +62,15 @@ def _load_pairs(text: str) -> list[tuple[str, Any]]:
 
     Values stay text, because YAML's own numbers read 10:20 as 620 and 010 as 8.
     """
+    # A Markdown fence or a // comment comes along with a paste. Blank lines keep the line numbers.
+    text = re.sub(r"(?m)^[ \t]*(```|//).*$", "", text)
     if text.lstrip().startswith("{"):
         try:
             # YAML refuses the tabs that JSON may be indented with.
             return list(json.loads(text, object_pairs_hook=tuple))
         except ValueError:
             pass
-    loader = yaml.BaseLoader(re.sub(r"[ \t]+(?=[\r\n]|\Z)", "", text.replace("\u00a0", " ").replace(":\t", ": ")))
+    loader = yaml.BaseLoader(text.replace("\u00a0", " ").expandtabs(2))
     root = loader.get_single_node()
     if root is None or root.value == "":
         return []

@@ -14,7 +14,7 @@ try:
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
     from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, TensorBoardCallback
 except ModuleNotFoundError as error:
-    raise ImportError("This callback needs transformers: pip install 'trainer-plugins[huggingface]'") from error
+    raise ImportError("This needs transformers: pip install 'trainer-plugins[huggingface]'") from error
 
 __all__ = ["LayerProfilerArguments", "LayerProfilerCallback"]
 
@@ -153,12 +153,9 @@ def _writers(trainer: Any) -> list[Any]:
 
 
 def _on_error(trainer: Any, error: BaseException) -> None:
-    from accelerate.utils.memory import should_reduce_batch_size
-
-    retries = trainer.args.auto_find_batch_size and should_reduce_batch_size(error)
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, LayerProfilerCallback):
-            callback._finish(error, quiet=retries)
+            callback._finish(error)
 
 
 def _argument(meaning: str, **argparse_settings: Any) -> Any:

@@ -1,5 +1,6 @@
 """The callback for Lightning, under either of its names: `lightning.pytorch` and `pytorch_lightning`."""
 
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -19,10 +20,11 @@ def _installed_packages() -> list[ModuleType]:
         try:
             packages.append(import_module(name))
         except Exception as error:  # A broken copy of the one that is not in use must not matter.
-            errors.append(error)
-    if not packages:
-        raise ImportError("This callback needs Lightning: pip install 'trainer-plugins[lightning]'") from errors[0]
-    return packages
+            if not (isinstance(error, ModuleNotFoundError) and name.startswith(str(error.name))):
+                errors.append(error)
+    if packages:
+        return packages
+    raise errors[0] if errors else ImportError("This needs Lightning: pip install 'trainer-plugins[lightning]'")
 
 
 _PACKAGES = _installed_packages()
@@ -30,6 +32,8 @@ _PACKAGES = _installed_packages()
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
     from lightning.pytorch import LightningModule, Trainer
+
+    from trainer_plugins.profiler import LayerProfiler
 else:
 
     class _Callback(*(package.Callback for package in _PACKAGES)):
@@ -53,27 +57,20 @@ class LayerProfilerCallback(ProfilingCallback, _Callback):
         if options := self._elect(trainer.callbacks, {}):  # type: ignore[attr-defined]
             self._start(options, partial(self._attach, trainer, pl_module))
 
-    def on_train_batch_start(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
-        if (profiler := self._profiler) and self._steps:
-            with profiler.contained("following Lightning's steps"):
-                self._steps.start_batch(profiler)
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._follow(StepCounter.start_batch)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        if (profiler := self._profiler) and self._steps:
-            with profiler.contained("following Lightning's steps"):
-                self._steps.end_batch(profiler)
+        self._follow(StepCounter.end_batch)
 
     def on_train_epoch_start(self, *_: Any) -> None:
         if self._profiler:
             self._profiler.resume()
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        # A batch that a hook ends with -1 or StopIteration gets no `on_train_batch_end`. Unless it reached the
-        # optimizer, its step goes on in the next epoch, as its gradients do.
-        if (profiler := self._profiler) and self._steps:
-            with profiler.contained("following Lightning's steps"):
-                self._steps.leave_epoch(profiler)
-            profiler.pause()
+        self._follow(StepCounter.leave_epoch)
+        if self._profiler:
+            self._profiler.pause()
 
     def on_train_end(self, *_: Any) -> None:
         self._finish("training ended")
@@ -84,6 +81,14 @@ class LayerProfilerCallback(ProfilingCallback, _Callback):
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
         self._finish(exception)
+
+    def _follow(self, event: Callable[[StepCounter, "LayerProfiler"], None]) -> None:
+        if self._profiler and self._steps:
+            try:
+                event(self._steps, self._profiler)
+            except Exception:
+                with self._profiler.contained("follow Lightning's steps"):
+                    raise
 
     def _finish(self, cause: BaseException | str, *, quiet: bool = False) -> None:
         self._steps = None
@@ -111,8 +116,6 @@ class LayerProfilerCallback(ProfilingCallback, _Callback):
         profiler.watch(trainer.strategy, "batch_to_device", phase="data")
         profiler.watch(trainer.strategy, "training_step", layer="")
         profiler.watch(trainer.precision_plugin, "clip_gradients", phase="optimizer")
-        profiler.watch(loop.automatic_optimization, "run", guard=True)
-        profiler.watch(loop.manual_optimization, "run", guard=True)
         profiler.watch(loop.val_loop, "run", pause=True)
         profiler.watch(trainer, "save_checkpoint", pause=True)
         if isinstance(trainer.strategy.launcher, package.strategies.launchers._MultiProcessingLauncher):

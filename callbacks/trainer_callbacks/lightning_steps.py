@@ -65,9 +65,17 @@ class StepCounter:
         profiler.end_step(self._batches)
 
     def leave_epoch(self, profiler: "LayerProfiler") -> None:
-        """End the step of a batch that was broken off after its optimizer had stepped."""
+        """Deal with a batch that -1 or StopIteration broke off, for which `on_train_batch_end` never comes.
+
+        If it had not started, its step goes on in the next epoch, as the gradients do.
+        """
+        if not self._in_batch:
+            return
+        batches = self._trainer.fit_loop.epoch_loop.batch_progress.current
         if self._trainer.global_step != self._global_step:
             self.end_batch(profiler)
+        elif batches.started > batches.processed:
+            profiler.abort("StopIteration broke off a batch")
         self._in_batch = False
 
     def logger_step(self, step: int) -> int:

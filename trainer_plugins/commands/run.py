@@ -28,9 +28,9 @@ def _flag(name: str) -> Any:
 
 def command(
     context: typer.Context,
-    arguments: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What starts the training.")],
+    arguments: Annotated[list[str], typer.Argument(metavar="COMMAND", help="What starts the training, after `--`.")],
     config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A YAML file of options. Those given here override it.")
+        Path | None, typer.Option(metavar="FILE", help="A YAML file of options. Flags override it.")
     ] = None,
     steps: Annotated[list[str] | None, _value("steps", "N,N")] = None,
     every: Annotated[str | None, _value("every", "N")] = None,

@@ -1,0 +1,30 @@
+import sys
+
+from tests.callbacks.runs import cell, our_steps
+from trainer_plugins import cli, load_reports
+
+
+def test_the_demo_prints_the_tree_and_how_to_open_tensorboard(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["demo", "--log-dir", "my run"]) == 0
+    printed = capsys.readouterr().out
+    assert "lm_head" in printed
+    assert "tensorboard --logdir 'my run'" in printed
+    reports = load_reports("my run")
+    assert [(report.step, report.timed_steps) for report in reports] == [(5, 3), (15, 3)]
+    # 8 sequences of 128 tokens, from a width of 192 to 256 bytes.
+    assert cell(reports[0], "lm_head")["flops"] == 2 * 8 * 128 * 192 * 256
+    assert our_steps(tmp_path / "my run") == {(5, 15)}
+    assert [path.name for path in tmp_path.iterdir()] == ["my run"]
+
+
+def test_the_demo_names_its_missing_extra(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert cli.main(["demo"]) == 2
+    assert "trainer-plugins[huggingface]" in capsys.readouterr().err
+
+
+def test_the_demo_refuses_a_log_dir_that_is_a_file(tmp_path, capsys):
+    (tmp_path / "taken").touch()
+    assert cli.main(["demo", "--log-dir", str(tmp_path / "taken")]) == 2
+    assert "taken" in capsys.readouterr().err
