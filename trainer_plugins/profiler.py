@@ -66,12 +66,20 @@ class LayerProfiler:
         self._step = -1
         self._step_start = 0
         self._step_is_plain = False
-        self._attempted = self._closed = False
+        self._attempted = self._closed = self._raised = False
         self._paused_at: int | None = None
         self._own_ns = 0
         self._captured_steps_ns: list[int] = []
-        self._faults: dict[str, Exception] = {}
+        self._warned: set[str] = set()
+        self._last_fault = "Another capture is already open in this process."
         self._process = os.getpid()
+        self._release: Callable[[], None] | None = None
+        if options.inside_compiled:
+            with self.contained("prepare to see inside compiled code"):
+                from trainer_plugins.capture.inductor import provenance
+
+                provenance.acquire()
+                self._release = provenance.release
 
     @property
     def last_report(self) -> Report | None:
@@ -111,8 +119,11 @@ class LayerProfiler:
             self.end_step()
         if self._publisher.ready:
             self._publisher.poll()
+        if self._schedule.first_step is None:
+            with self.contained("connect to the other ranks"):
+                self._publisher.connect()
         self._step_is_plain = self._schedule.first_step is not None  # The first step also warms things up.
-        self._step, self.in_step, self._paused_at = step, True, None
+        self._step, self.in_step, self._paused_at, self._raised = step, True, None, False
         if self._schedule.is_due(step) or self._capture is not None:
             self._step_is_plain = False
             with self.contained("begin a capture's step"):
@@ -143,7 +154,7 @@ class LayerProfiler:
             return False
         self._own_ns, self._captured_steps_ns = 0, []
         self._capture = Capture(self.model, self.options)
-        self._capture.open([Watch(**watch) for watch in self._watches])
+        self._capture.open([Watch(**watch) for watch in self._watches], inside_compiled=bool(self._release))
         return True
 
     def end_step(self, micro_batches: int | None = None) -> None:
@@ -194,6 +205,7 @@ class LayerProfiler:
     def abort(self, cause: BaseException | str) -> None:
         """End the open step and capture, keeping what it has. `cause` is an error, or a clause that says why."""
         self.in_step = False
+        self._raised |= isinstance(cause, BaseException)
         if (capture := self._capture) is None:
             return
         # The user's own exception must arrive, even under `strict`.
@@ -266,7 +278,10 @@ class LayerProfiler:
         try:
             self.abort("training ended")
         finally:
-            self._publisher.close()
+            release, self._release = self._release, None
+            if release is not None:
+                release()
+            self._publisher.close(failing=self._raised)
         if not (quiet or self._attempted or self._closed) and _rank() == 0:
             logger.warning(f"Nothing was captured: {self._why_nothing()}")
         self._closed = True
@@ -296,9 +311,9 @@ class LayerProfiler:
                 self._discard()
             if not isinstance(error, Exception):
                 raise
-            if capture is not None and capture.steps_begun:
+            if capture is not None and (capture.steps_begun or self.in_step):
                 with suppress(Exception):
-                    self._publisher.publish(capture.step, None)
+                    self._publisher.publish(capture.step if capture.steps_begun else self._step, None)
             self._report_fault(what, error)
         finally:
             self._own_ns += perf_counter_ns() - began
@@ -307,11 +322,11 @@ class LayerProfiler:
         if self.options.strict:
             raise error
         cause = f"{type(error).__name__}: {error}"
-        kind = f"{what}: {type(error).__name__}"
-        if kind not in self._faults:
-            logger.warning(f"Could not {what} ({cause}). Training goes on; set strict=True to see the traceback.")
-        # A traceback would keep the step's tensors alive.
-        self._faults[kind] = RuntimeError(f"Could not {what} ({cause}). Set strict=True to see the traceback.")
+        message, marks = f"Could not {what} ({cause}).", {cause, f"{what}: {type(error).__name__}"}
+        if not marks & self._warned:
+            logger.warning(f"{message} Training goes on; set strict=True to see the traceback.")
+        self._warned |= marks
+        self._last_fault = message
 
 
 @contextmanager
@@ -345,5 +360,5 @@ def profile(model: torch.nn.Module, train_step: Callable[[], object], **options:
             with profiler.step():
                 train_step()
     if profiler.last_report is None:
-        raise next(iter(profiler._faults.values()), RuntimeError("Another capture is already open in this process."))
+        raise RuntimeError(profiler._last_fault)
     return profiler.last_report

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -28,6 +28,9 @@ from trainer_plugins.capture.window import Counted, Window
 from trainer_plugins.options import Options
 from trainer_plugins.report import units
 from trainer_plugins.report.format import BACKWARD, COUNTED_METRICS, COUNTER_METRICS, OUTSIDE, Owner, ReportData
+
+if TYPE_CHECKING:
+    from trainer_plugins.capture.compiled import CompiledCode
 
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "transformers", "accelerate")
 
@@ -57,6 +60,7 @@ class Capture:
         self.inventory = Inventory(self.names, training_device(self.names))
         self.counted: CountedStep | None = None
         self.window: Window | None = None
+        self._compiled: CompiledCode | None = None
         self._counting = False
         self._counters: Counters | None = None
         self._undo = ExitStack()
@@ -67,12 +71,17 @@ class Capture:
         self._complete = True
         self._out_of_memory: str | None = None
 
-    def open(self, watches: Sequence[hooks.Watch]) -> None:
+    def open(self, watches: Sequence[hooks.Watch], *, inside_compiled: bool) -> None:
         # A profiler that is still running at exit crashes the interpreter.
         atexit.register(self.remove)
         self._undo.callback(atexit.unregister, self.remove)
         hooks.install(self, watches, self._undo)
         self._undo.callback(self._stop_instruments)
+        if inside_compiled:
+            from trainer_plugins.capture.compiled import CompiledCode
+
+            self._compiled = CompiledCode(self.tracker)
+            self._compiled.install(self._undo)
         if not self.options.count:
             self._open_window(None)
 
@@ -101,7 +110,8 @@ class Capture:
         if self.inventory.device.type == "meta" or private.active_fake_mode() is not None:
             self._untimed = "the model has no data, so nothing really ran"
             return
-        self.tracker.listener = self.window = Window(self.tracker, self.inventory, self.options, counted)
+        check = self._compiled.check if self._compiled else None
+        self.tracker.listener = self.window = Window(self.tracker, self.inventory, self.options, counted, check)
 
     @property
     def is_done(self) -> bool:
@@ -114,6 +124,8 @@ class Capture:
         self.steps_begun += 1
         self.tracker.paused = False
         self.tracker.begin_step()
+        if self._compiled is not None:
+            self._compiled.begin_step()
         if self.options.count and self.counted is None:
             self._counters = Counters() if self.options.counters else None
             self.tracker.listener = self.counted = CountedStep(self.tracker, self.inventory, self._counters)
@@ -233,6 +245,8 @@ class Capture:
     def report(self, plain_steps_ns: Sequence[int]) -> ReportData:
         """Call after `remove`. `plain_steps_ns` are the lengths of the uncaptured steps just before."""
         data = ReportData(step=self.step)
+        if self.window is not None:
+            self.window.finish()
         self._describe(data)
         draft = Draft(data)
         draft.add_calls(self._calls or {})
@@ -251,7 +265,7 @@ class Capture:
         context.created, context.device, context.complete = time.time(), device.type, self._complete
         context.micro_batches, context.peak_flops = self._micro_batches, self.options.peak_flops
         context.optimizers = [type(optimizer).__name__ for optimizer in self.inventory.optimizers]
-        context.compiled = self.tracker.saw_compiled_module or bool(self.window and self.window.has_compiled_code)
+        context.compiled = self.tracker.saw_compiled_code
         loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
         context.versions = {"trainer_plugins": __version__} | {name: str(v) for name, v in loaded.items() if v}
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -323,11 +337,13 @@ class Capture:
             )
         if self.tracker.saw_other_threads:
             data.notes.append("Layers also ran on other threads, as under nn.DataParallel. That work is left out.")
-        if data.context.compiled and not self.options.inside_compiled:
-            data.notes.append(
-                "Compiled code is charged to the module that was compiled, or that called it. "
-                "Set inside_compiled=True to see the layers inside."
-            )
+        if self._compiled is not None:
+            data.notes += self._compiled.notes()
+        elif data.context.compiled:
+            advice = "Set inside_compiled=True to see the layers inside."
+            if self.options.inside_compiled:
+                advice = f"inside_compiled does not work with torch {torch.__version__}."
+            data.notes.append(f"Compiled code is charged to the module that was compiled, or that called it. {advice}")
 
     def explain_out_of_memory(self, data: ReportData) -> None:
         """Add to the note who held the memory."""

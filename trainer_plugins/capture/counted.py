@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trainer_plugins.attribution.assemble import Draft
-from trainer_plugins.attribution.communication import is_communication_op
+from trainer_plugins.attribution.communication import OpenLabels, is_communication_op
 from trainer_plugins.attribution.events import AMBIENT
 from trainer_plugins.capture import private, signatures, sources
 from trainer_plugins.capture.counters import Counters
@@ -121,6 +121,7 @@ class CountedStep:
         self._calls: dict[Hashable, _Call] = {}
         self._rows: dict[tuple[str, str, _Call], list[Any]] = {}
         self._fake_mode = private.active_fake_mode()
+        self._labels = OpenLabels(tracker.names.layers)
         self._stopped = True
 
     def start(self) -> None:
@@ -165,7 +166,7 @@ class CountedStep:
             maker = self.nodes.maker_of(node, here)
             return maker[0], BACKWARD, maker
         if top.phase != AMBIENT:
-            return top.layer, top.phase, None
+            return top.layer, top.phase, top.source and (top.layer, top.source)
         # An autograd thread has no scopes of its own while it runs the callbacks that end a pass.
         return top.layer, self.tracker.ambient if here is self.nodes.main else BACKWARD, None
 
@@ -184,6 +185,8 @@ class CountedStep:
                 run = self._opened(op, args)
             if run is None and op.is_work:
                 call, layer, phase, maker = self._before(op, args, kwargs)
+            elif not op.is_work:
+                self._labels.follow(op.name, args)
         except Exception as error:
             tracker.fail(error)
             run = func
@@ -235,8 +238,8 @@ class CountedStep:
         layer, phase, maker = self._owner(here)
         if self.counters is not None:
             self.counters.charge((layer, phase))
-        if op.communicates:
-            phase = COMMUNICATION
+        if self._labels.communicating or op.communicates:
+            layer, phase = self._labels.layer or layer, COMMUNICATION
         upto = private.next_sequence()
         if upto != here.next:
             maker = maker or (layer, sources.running_line())
@@ -268,10 +271,10 @@ class CountedStep:
         self.total_ops += 1
         if op.allocates:
             self.storages.add(result, (layer, phase), self.total_ops)
-        if len(self.nodes.threads) > 1 and maker and torch.is_grad_enabled():
-            if (here := self.nodes.here()) is not self.nodes.main:
-                outputs = result if isinstance(result, tuple | list) else (result,)
-                here.unstamped += [(weakref.ref(out), maker) for out in outputs if isinstance(out, torch.Tensor)]
+        nodes = self.nodes
+        if len(nodes.threads) > 1 and maker and torch.is_grad_enabled() and (here := nodes.here()) is not nodes.main:
+            outputs = result if isinstance(result, tuple | list) else (result,)
+            here.unstamped += [(weakref.ref(out), maker) for out in outputs if isinstance(out, torch.Tensor)]
         if self.counters is not None:
             self.counters.charge(None)
 

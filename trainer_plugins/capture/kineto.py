@@ -10,6 +10,7 @@ from trainer_plugins.attribution.communication import is_communication_note
 from trainer_plugins.attribution.events import (
     LAUNCH,
     NODE,
+    NODE_PREFIX,
     NOTE,
     OP,
     PYTHON_DISPATCH,
@@ -19,13 +20,12 @@ from trainer_plugins.attribution.events import (
     Events,
     Span,
     TensorArg,
+    is_contiguous,
 )
 from trainer_plugins.capture import private
-from trainer_plugins.capture.signatures import is_contiguous
 from trainer_plugins.costs import is_composite
 
 MARKER = "trainer_plugins#"
-_NODE = "autograd::engine::evaluate_function: "
 _MEMORY = "[memory]"
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip|ur|ze|xpu|mtia)[A-Z]\w*$")
 # Ops that a non-reentrant checkpoint's early stop interrupts only after they ran, since they save their output.
@@ -72,11 +72,11 @@ class Reader:
             self._read_flat(result.events())
 
     def _classify(self, name: str) -> tuple[int, str]:
-        if name.startswith(_NODE):
-            known = _NODE_EVENT, name[len(_NODE) :]
+        if name.startswith(NODE_PREFIX):
+            known = _NODE_EVENT, name[len(NODE_PREFIX) :]
         elif name.startswith("["):
             known = _ALLOCATION if name == _MEMORY else _IGNORED, name
-        elif "::" in name and " " not in name and not name.startswith(("FSDP::", "torch::", "autograd::")):
+        elif "::" in name and " " not in name and not name.startswith(("FSDP::", "torch::", "torch.", "autograd::")):
             op = name.replace("::", ".")
             known = _COMPOSITE if is_composite(op) else _LEAF, op
         elif name.startswith(MARKER):
@@ -90,6 +90,11 @@ class Reader:
     def _read(self, events: list[Any]) -> None:
         spans, names = self.events.spans, self._names
         for event in events:
+            if not self._on_cpu and event.tag == private.KINETO_EVENT:
+                # Launches and device work are read from the flat list. But each marker has a twin of the same name on
+                # the device, and the tree nests under these events whatever the host begins during them.
+                self._read(event.children)
+                continue
             name = event.name
             kind, label = names.get(name) or self._classify(name)
             if kind == _ALLOCATION:
@@ -98,7 +103,7 @@ class Reader:
                 self._read(event.children)
             elif kind == _MARKER:
                 self._marker(event, name)
-            elif kind == _IGNORED or (not self._on_cpu and event.tag == private.KINETO_EVENT):
+            elif kind == _IGNORED:
                 continue
             elif kind == _LEAF:
                 fields = event.extra_fields
@@ -154,11 +159,13 @@ class Reader:
 
     def _node(self, event: Any, name: str) -> None:
         start, end, children = event.start_time_ns, event.end_time_ns, event.children
-        span = Span(NODE, name, event.start_tid, start, end, event.extra_fields.sequence_number)
+        span = Span(NODE, name, event.start_tid, start, end)
         self.events.spans.append(span)
-        self._nodes[event.correlation_id] = span
         for index, own in enumerate(children):
             if own.name == name:
+                # The outer event lacks the number and the maker's thread if a hook ran an op before the node.
+                span.sequence = own.extra_fields.sequence_number
+                self._nodes[own.correlation_id] = span
                 idle = max(0, start - self._last_node_end)
                 self.margins.append(Margins(idle, own.start_time_ns - start, end - own.end_time_ns))
                 children[index : index + 1] = own.children
@@ -186,16 +193,20 @@ class Reader:
         launches = []
         for event in events:
             name, correlation = event.name(), event.correlation_id()
+            if name.startswith("["):  # an allocation, or one that failed
+                continue
             if event.device_type() != torch.autograd.DeviceType.CPU:
-                if not event.is_user_annotation() and name != _MEMORY:
+                if not event.is_user_annotation():
                     stream, index = event.device_resource_id(), event.device_index()
                     work = DeviceWork(name, event.start_ns(), event.end_ns(), correlation, stream, index)
                     self.events.device_work.append(work)
-            elif _RUNTIME_CALL.match(name):
+            elif event.linked_correlation_id() or _RUNTIME_CALL.match(name):
                 launches.append(event)
-            elif name != _MEMORY:
-                threads[correlation] = system_threads[event.device_resource_id()] = event.start_thread_id()
-                if name.startswith(_NODE) and correlation in self._nodes:
+            else:
+                # The driver's own events have no thread, and ids that clash with those of ops.
+                if "::" in name or name.startswith(MARKER):
+                    threads[correlation] = system_threads[event.device_resource_id()] = event.start_thread_id()
+                if correlation in self._nodes and name == self._nodes[correlation].name:
                     self._nodes[correlation].origin = event.fwd_thread_id()
         for event in launches:
             thread = threads.get(event.linked_correlation_id()) if event.linked_correlation_id() else None

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 from torch import nn
 
@@ -78,7 +79,7 @@ class LayerNames:
 
         def distance(name: str) -> tuple[int, int]:
             parts = name.split(".")
-            return -len(commonprefix([path, parts])), len(parts)
+            return -sum(takewhile(bool, map(eq, path, parts))), len(parts)
 
         return min(names, key=distance)
 

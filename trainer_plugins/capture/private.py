@@ -133,7 +133,7 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def dispatches_itself(kind: Any) -> bool:
-    """Whether a tensor type turns ops into other ops, as `DTensor` does. A fake tensor only stands in for a real one."""
+    """Whether a tensor type turns ops into other ops, as `DTensor` does. A fake tensor stands for a plain one."""
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl and not issubclass(
         kind, torch._subclasses.FakeTensor
     )

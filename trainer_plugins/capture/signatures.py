@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trainer_plugins.attribution.events import is_contiguous
 from trainer_plugins.capture import private
 
 _SCALARS = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -54,15 +55,6 @@ def _irregular(tensor: torch.Tensor) -> dict[str, Hashable]:
         except RuntimeError:  # A ragged dimension has no size.
             sizes.append(None)
     return {"shape": (list, *sizes), "dtype": _name(tensor.dtype), "layout": "nested", "numel": tensor.numel()}
-
-
-def is_contiguous(shape: Iterable[int], stride: Iterable[int]) -> bool:
-    expected = 1
-    for size, step in reversed(list(zip(shape, stride, strict=False))):
-        if size != 1 and step != expected:
-            return False
-        expected *= max(size, 1)
-    return True
 
 
 def describe(key: Any, on_cpu: bool) -> Any:

@@ -15,13 +15,16 @@ _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package 
 _is_users: dict[str, bool] = {}
 
 
+def is_users(file: str) -> bool:
+    return not (file.startswith((*_LIBRARIES, "<eval_with_key")) or "torchinductor" in file)
+
+
 def running_line() -> Source | None:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         file = frame.f_code.co_filename
         if (mine := _is_users.get(file)) is None:
-            generated = "torchinductor" in file or file.startswith("<eval_with_key")
-            mine = _is_users[file] = not (generated or file.startswith(_LIBRARIES))
+            mine = _is_users[file] = is_users(file)
         if mine:
             return file, frame.f_lineno
         frame = frame.f_back

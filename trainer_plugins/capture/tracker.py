@@ -6,16 +6,17 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from trainer_plugins.attribution.events import AMBIENT, BACKWARD_CALL, LAYER, SCOPE
+from trainer_plugins.attribution.events import AMBIENT, BACKWARD_CALL, LAYER, SCOPE, Share
 from trainer_plugins.capture import private
 from trainer_plugins.capture.names import LayerNames
+from trainer_plugins.capture.sources import Source
 from trainer_plugins.report.format import BACKWARD, DATA, FORWARD, MODEL, OTHER, OUTSIDE, RECOMPUTE, Owner
 
 
 class Scope:
     """Something that is running. `key` is what opened it, and `task` the autograd graph task it was opened in."""
 
-    __slots__ = ("in_layer", "key", "kind", "layer", "marker", "phase", "task")
+    __slots__ = ("in_layer", "key", "kind", "layer", "marker", "name", "phase", "shares", "source", "task")
 
     def __init__(self, key: object, kind: int, layer: str, phase: str, task: int, in_layer: bool) -> None:
         self.key = key
@@ -25,6 +26,9 @@ class Scope:
         self.task = task
         self.in_layer = in_layer
         self.marker: Any = None
+        self.name = layer if kind == LAYER else phase
+        self.shares: tuple[Share, ...] | None = None
+        self.source: Source | None = None
 
     @property
     def ends_micro_batch(self) -> bool:
@@ -73,12 +77,12 @@ class Tracker:
         self.facts = StepFacts()
         self.ambient = OTHER
         self.forward_is_next = True
-        self.saw_compiled_module = False
+        self.saw_compiled_code = False
         self.saw_other_threads = False
         self.main_thread = get_ident()
         self.backward_threads: set[int] = set()
         self._stacks: dict[int, list[Scope]] = {}
-        self._open_backward_calls = 0
+        self.open_backward_calls = 0
 
     def begin_step(self) -> None:
         self.main_thread = get_ident()
@@ -106,7 +110,7 @@ class Tracker:
         thread = get_ident()
         if thread == self.main_thread or thread in self.backward_threads:
             return True
-        return self._open_backward_calls > 0 and private.current_graph_task() != private.NO_GRAPH_TASK
+        return self.open_backward_calls > 0 and private.current_graph_task() != private.NO_GRAPH_TASK
 
     def enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not self.is_watching():
@@ -125,7 +129,7 @@ class Tracker:
         # A wrapper and the module in it, or a LightningModule and its own `training_step`, are one call.
         if top.kind != LAYER or top.layer != layer or (top.key is module and layer != MODEL):
             self.facts.calls[layer, phase] += 1
-        self.saw_compiled_module = self.saw_compiled_module or private.is_compiled(module)
+        self.saw_compiled_code = self.saw_compiled_code or private.is_compiled(module)
         self._outline(layer, args[0] if args else None)
         self._push(stack, Scope(module, LAYER, layer, phase, task, top.in_layer or layer != MODEL))
 
@@ -141,8 +145,23 @@ class Tracker:
             self.facts.calls[layer, phase or FORWARD] += 1
         if phase != DATA:
             self._outline(phase, None)
-        self._open_backward_calls += kind == BACKWARD_CALL
+        self.open_backward_calls += kind == BACKWARD_CALL
         self._push(stack, Scope(key, kind, layer, phase or top.phase, private.current_graph_task(), top.in_layer))
+
+    def enter_kernel(
+        self,
+        key: object,
+        kind: int,
+        owner: Owner,
+        *,
+        name: str,
+        shares: tuple[Share, ...] | None,
+        source: Source | None,
+    ) -> None:
+        """Open the scope of one kernel of compiled code."""
+        scope = Scope(key, kind, *owner, private.current_graph_task(), in_layer=True)
+        scope.name, scope.shares, scope.source = name, shares, source
+        self._push(self.stack(), scope)
 
     def _push(self, stack: list[Scope], scope: Scope) -> None:
         if self.listener is not None:
@@ -163,7 +182,7 @@ class Tracker:
             if error is not None and (self.facts.failure is None or self.facts.failure[0] != _mark(error)):
                 self.facts.failure = _mark(error), (scope.layer, self.phase_of(scope))
             if scope.kind == BACKWARD_CALL:
-                self._open_backward_calls -= 1
+                self.open_backward_calls -= 1
                 self.facts.backward_passes += scope.ends_micro_batch
             if self.listener is not None and self.fault is None:
                 self.listener.exit(scope, error)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from trainer_plugins.attribution.assemble import Draft
-from trainer_plugins.attribution.events import LAYER, SCOPE, Events, Span, Stretch
+from trainer_plugins.attribution.events import SCOPE, Events, Span, Stretch
 from trainer_plugins.attribution.memory import MemoryUse, replay
 from trainer_plugins.attribution.sweep import Attribution
 from trainer_plugins.capture import private
@@ -48,13 +48,13 @@ class Window:
         inventory: Inventory,
         options: Options,
         counted: Counted | None,
-        refine: Callable[[Events], None] | None = None,
+        check: Callable[[Events], None] | None,
     ) -> None:
         self.tracker = tracker
         self.inventory = inventory
         self.options = options
         self.counted = counted
-        self.refine = refine
+        self.check = check
         self.totals = Attribution(is_composite, live=True)
         self.kept: list[int] = []
         self.outlined: set[int] = set()
@@ -63,7 +63,6 @@ class Window:
         self.recordings: list[Events] = []
         self.notes: list[str] = []
         self.problem: str | None = None
-        self.has_compiled_code = False
         self.failed_node: Owner | None = None
         self._shares_recording = inventory.device.type != "cpu"
         self._size = counted.size if counted else None
@@ -77,7 +76,7 @@ class Window:
         self._fetch_start = self._step_start = self._step_wall = 0
         self._stretch_start: Span | None = None
         self._spoiled: str | None = None
-        self._broken = self._overflowed = False
+        self._broken = self._overflowed = self._evaluated = False
         self._first_sequence = self._recorded_from = self._skipped_from = 0
         self._first_parts: list[Part] = []
         if self._size is not None:
@@ -102,7 +101,7 @@ class Window:
 
     def begin_step(self) -> None:
         self._spoiled, self._broken, self._overflowed, self._step_wall = None, False, False, 0
-        self._first_sequence, self._first_parts = private.next_sequence(), []
+        self._first_sequence, self._first_parts, self._evaluated = private.next_sequence(), [], False
         self.resume()
 
     def resume(self) -> None:
@@ -157,7 +156,12 @@ class Window:
         repeats = self.memory and not self._spoiled and facts.outline == counted.facts.outline
         if not repeats or self.options.export_trace:
             self._detail = Detail.MEMORY
-        elif not counted.is_regular or self.has_compiled_code or facts.higher_order or facts.backward_on_own_thread:
+        elif (
+            not counted.is_regular
+            or self.tracker.saw_compiled_code
+            or facts.higher_order
+            or facts.backward_on_own_thread
+        ):
             self._detail = Detail.OPS
         else:
             self._detail = Detail.OUTLINE
@@ -242,7 +246,7 @@ class Window:
             return
         if recording.detail is not Detail.OUTLINE:
             self._margins = reader.margins
-        self.has_compiled_code |= reader.has_compiled_code
+        self.tracker.saw_compiled_code |= reader.has_compiled_code
         self._read.append((recording, reader.events))
         if reader.has_unfinished_scope and self._step + 1 < self._plan.steps:
             # torch would write the scope's end into the buffers of the recording that has just been freed.
@@ -258,8 +262,8 @@ class Window:
         for recording, events in read:
             recording.add_stretches(events, self.kept)
             if events.stretches:
-                if self.refine is not None:
-                    self.refine(events)
+                if self.check is not None:
+                    self.check(events)
                 self._feed_one(events, None if self._broken else recording)
 
     def _feed_one(self, events: Events, whole: Recording | None) -> None:
@@ -295,8 +299,9 @@ class Window:
         sequence = private.next_sequence()
         if self._size is None and self._outgrows(recording, sequence):
             return
-        name = scope.layer if scope.kind == LAYER else scope.phase
-        span = Span(scope.kind, name, 0, 0, 0, sequence, layer=scope.layer, phase=scope.phase)
+        span = Span(
+            scope.kind, scope.name, 0, 0, 0, sequence, layer=scope.layer, phase=scope.phase, shares=scope.shares
+        )
         scope.marker = recording, recording.open(span)
 
     def _outgrows(self, recording: Recording, sequence: int) -> bool:
@@ -308,7 +313,9 @@ class Window:
 
     def exit(self, scope: Scope, error: BaseException | None) -> None:
         if scope.marker is DATA:
-            self._fetches.append(Stretch(self._fetch_start, time.time_ns(), self._step))
+            # An evaluation ends with the fetch that finds its loader empty.
+            if not (self._evaluated and isinstance(error, StopIteration)):
+                self._fetches.append(Stretch(self._fetch_start, time.time_ns(), self._step))
         elif scope.marker is not None:
             recording, index = scope.marker
             recording.markers[index].end_sequence = private.next_sequence()
@@ -337,6 +344,7 @@ class Window:
 
     def model_ran_between_steps(self) -> None:
         """This is evaluation, so the fetches were not the next step's, and its ops should not be recorded."""
+        self._evaluated = True
         self._fetches = [fetch for fetch in self._fetches if fetch.step < self._step]
         if self._recording is not None:
             self._recording.parts = [part for part in self._recording.parts if part.step < self._step]
@@ -344,9 +352,11 @@ class Window:
 
     # Results
 
-    def add_to(self, draft: Draft) -> None:
+    def finish(self) -> None:
         self._stop(drain=False)
         self._feed()
+
+    def add_to(self, draft: Draft) -> None:
         draft.data.notes += dict.fromkeys(self.notes)
         if self.kept:
             draft.add_times(self.totals, self.kept, self.outlined)

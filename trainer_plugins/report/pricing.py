@@ -9,6 +9,8 @@ import msgspec
 from trainer_plugins.report.format import Cell, Number, Owner, ReportData, Signature
 from trainer_plugins.report.tables import Values, add_values, custom_costs
 
+# Kernels that Inductor generates from pointwise ops and reductions. They do no matmul-class work.
+_POINTWISE_KERNELS = ("fused.", "triton_poi_", "triton_red_", "triton_per_", "triton_for_")
 _TIMED = {"flops": "timed_flops", "bytes": "timed_bytes"}
 
 
@@ -51,6 +53,9 @@ def _price_signatures(data: ReportData) -> None:
     for index in sorted({row.signature for row in data.timings}):
         signature = data.signatures[index]
         if signature.costs and not costs.overridden(signature.op) and None not in signature.costs.values():
+            continue
+        if signature.op.startswith(_POINTWISE_KERNELS):
+            signature.costs = {"flops": 0, "bytes": None}
             continue
         traced = costs.price_traced(signature.op, list(signature.inputs.values()))
         if not signature.costs:
