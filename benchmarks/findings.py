@@ -105,7 +105,7 @@ def checkpointing(family: str, on: bool, *, batch: int = 8, layers: int = 8, wid
         model, loss = language_model(family, length=128, batch=batch, layers=layers, width=width)
         model.config.use_cache = False
     if on:
-        model.gradient_checkpointing_enable()
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     return trainer(model, loss)
 
 
@@ -126,7 +126,7 @@ def straggler(cured: bool) -> Run:
 
 
 def redundant_allreduce(cured: bool) -> Run:
-    model, batch = DistributedDataParallel(mlp(1024, 4)), torch.randn(8, 1024)
+    model, batch = DistributedDataParallel(mlp(512, 4)), torch.randn(8, 512)
 
     def last_loss() -> torch.Tensor:
         for _ in range(MICRO_BATCHES - 1):

@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
+from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
 from trainer_plugins.report.format import (
@@ -190,20 +190,33 @@ def _fullest_pass(
         for index in range(runs[0][1], runs[-1][1]):
             if sizes[index] > 0 and freed_at[index] >= log.backward_ends[following] and owners[index][1] == FORWARD:
                 outlived[owners[index][0]] += sizes[index]
-    stages = [
-        Stage(*owners[first], levels[first] - sizes[first], high, _output_bytes(log, freed_at, first, end))
-        for high, first, end in (*runs, *others.values())
-    ]
+    stages = []
+    for phase, group in groupby((*runs, *others.values()), lambda run: owners[run[1]][1]):
+        same = list(group)
+        for high, first, end in same:
+            output = _output(log, freed_at, first, end) if phase in (FORWARD, RECOMPUTE) else None
+            if phase == RECOMPUTE and (end != same[-1][2] or not _is_freed_last(log, freed_at, same[0][1], output)):
+                output = None
+            stages.append(
+                Stage(*owners[first], levels[first] - sizes[first], high, 0 if output is None else sizes[output])
+            )
     return stages, dict(outlived)
 
 
-def _output_bytes(log: MemoryLog, freed_at: "array[int]", first: int, end: int) -> int:
-    """The last allocation to survive a forward stage, passing over the two statistics that follow a norm's output."""
-    if log.owners[first][1] != FORWARD:
-        return 0
-    survivors = (log.sizes[i] for i in reversed(range(first, end)) if log.sizes[i] > 0 and freed_at[i] >= end)
-    last = list(islice(survivors, 3))
-    return next((size for size in last if size * 16 >= max(last)), 0)
+def _output(log: MemoryLog, freed_at: "array[int]", first: int, end: int) -> int | None:
+    """The last allocation to survive a stage, passing over the two statistics that follow a norm's output."""
+    sizes = log.sizes
+    last = list(islice((i for i in reversed(range(first, end)) if sizes[i] > 0 and freed_at[i] >= end), 3))
+    least = max((sizes[i] for i in last), default=0) / 16
+    return next((i for i in last if sizes[i] >= least), None)
+
+
+def _is_freed_last(log: MemoryLog, freed_at: "array[int]", first: int, made: int | None) -> bool:
+    """Backward frees what was recomputed in reverse, except for the output that a reentrant checkpoint holds on to."""
+    if made is None:
+        return False
+    earlier = [freed_at[i] for i in range(first, made) if log.sizes[i] * 16 >= log.sizes[made]]
+    return made < max(earlier, default=made) < freed_at[made]
 
 
 def _curve(log: MemoryLog, levels: "array[int]", start_level: int, peak_index: int) -> list[CurvePoint]:

@@ -19,7 +19,8 @@ def of_kind(report, kind):
 @pytest.mark.parametrize("cured", [False, True])
 def test_a_slow_loader_is_input_bound_until_its_batches_are_prepared(cured):
     def load(indices):
-        time.sleep(0 if cured else 0.1)
+        if not cured:
+            time.sleep(0.1)
         return torch.ones(len(indices), 16)
 
     model, batches = workloads.mlp(16, 2), iter(DataLoader(range(100), collate_fn=load))

@@ -35,7 +35,7 @@ def _switch_on(survey: Survey, capacity: int) -> Iterator[Finding]:
     if survey.of_peak(activations) < MIN_ACTIVATIONS or not (blocks := _worth_checkpointing(survey)):
         return
     inside = survey.within(blocks)
-    peak = peaks.peak_with(memory, inside)
+    peak = peaks.peak_with(survey.data, inside)
     if survey.of_peak(survey.peak_bytes - peak) < MIN_PEAK_SAVING:
         return
     again = sum(cell.values.get(survey.time_metric) or 0 for cell in survey.cells[FORWARD] if cell.layer in inside)

@@ -4,18 +4,12 @@ A checkpointed block keeps only its output until its backward begins. So from th
 its backward the level is lower by everything else that it kept, and inside its own backward it is what it always was.
 """
 
-from __future__ import annotations
-
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TYPE_CHECKING
 
-from trainer_plugins.report.format import BACKWARD, FORWARD, RECOMPUTE
-
-if TYPE_CHECKING:
-    from trainer_plugins.report.format import Memory, Stage
+from trainer_plugins.report.format import BACKWARD, FORWARD, RECOMPUTE, Memory, ReportData, Stage
 
 
 @dataclass
@@ -50,28 +44,38 @@ def footprints(stages: list[Stage], blocks: Mapping[str, str]) -> dict[str, Foot
     return found
 
 
-def peak_with(memory: Memory, blocks: Mapping[str, str]) -> int:
-    """The peak if each of these blocks were checkpointed."""
-    sizes = footprints(memory.stages, blocks)
-    # What a block leaves behind after its backward is a cache of keys and values, which checkpointing turns off.
-    cached: dict[str, int] = defaultdict(int)
-    for layer, size in memory.outlived.items():
+def _by_block(sizes: Iterable[tuple[str, float]], blocks: Mapping[str, str]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for layer, size in sizes:
         if layer in blocks:
-            cached[blocks[layer]] += size
-    dropped: dict[str, int] = {}
-    saving = peak = 0
-    previous = None
-    for stage in memory.stages:
-        block = blocks.get(stage.layer) if stage.phase in (FORWARD, BACKWARD) else None
-        if previous is not None and (block, stage.phase) != (previous, FORWARD) and previous not in dropped:
-            dropped[previous] = sizes[previous].inner_bytes
-            saving += dropped[previous]
-        previous = block if stage.phase == FORWARD else None
-        if stage.phase == BACKWARD and block in dropped:
-            peak = max(peak, stage.start_bytes - saving + sizes[block].rise_bytes - sizes[block].output_bytes)
-            saving -= dropped.pop(block) - min(cached[block], sizes[block].inner_bytes)
-        in_pass = stage.phase in (FORWARD, BACKWARD, RECOMPUTE)
-        peak = max(peak, stage.high_bytes - (saving if in_pass else 0))
+            totals[blocks[layer]] += round(size)
+    return totals
+
+
+def peak_with(data: ReportData, blocks: Mapping[str, str]) -> int:
+    """The peak if each of these blocks were checkpointed."""
+    stages = data.memory.stages
+    sizes = footprints(stages, blocks)
+    retained = _by_block(((cell.layer, cell.values.get("retained_bytes") or 0) for cell in data.cells), blocks)
+    # What a block leaves behind after its backward is a cache of keys and values, which checkpointing turns off.
+    # A loop that holds the model's output that long holds it until the next forward returns.
+    cached = _by_block(data.memory.outlived.items(), blocks)
+    # Some of what forward keeps is gone before backward starts, such as that cache when nothing holds it.
+    dropped = {block: min(size.inner_bytes, retained[block] - size.output_bytes) for block, size in sizes.items()}
+    savings = {FORWARD: cached.total(), BACKWARD: sum(dropped.values())}
+    peak = 0
+    for (block, phase), group in groupby(stages, lambda stage: (blocks.get(stage.layer), stage.phase)):
+        visit = list(group)
+        if phase == BACKWARD and block in dropped:
+            rebuilding = sizes[block].rise_bytes - sizes[block].output_bytes
+            peak = max(peak, visit[0].start_bytes - savings[BACKWARD] + rebuilding)
+            savings[BACKWARD] -= dropped.pop(block) - cached[block]
+        saving = savings.get(BACKWARD if phase == RECOMPUTE else phase, cached.total())
+        # A block still needs its own keys and values while its backward runs.
+        needed = cached[block] if phase == BACKWARD and block is not None else 0
+        peak = max(peak, max(stage.high_bytes for stage in visit) - saving + needed)
+        if phase == FORWARD and block is not None:
+            savings[FORWARD] += sizes[block].inner_bytes
     return peak
 
 
@@ -82,7 +86,9 @@ def replays(stages: list[Stage]) -> list[Replay]:
         run = list(group)
         end += len(run)
         if phase == RECOMPUTE and end < len(stages):
-            found.append(Replay([stage.layer for stage in run], max(0, stages[end].start_bytes - run[0].start_bytes)))
+            # The function's output is kept with or without checkpointing, so a second copy of it does not count.
+            rebuilt = stages[end].start_bytes - run[0].start_bytes - run[-1].output_bytes
+            found.append(Replay([stage.layer for stage in run], max(0, rebuilt)))
     return found
 
 

@@ -19,6 +19,7 @@ MIN_PEAK_SHARE = 0.15
 
 # The math fallback of scaled_dot_product_attention is the only caller of `_safe_softmax`.
 _FALLBACK = "aten._safe_softmax"
+_PASS = (FORWARD, BACKWARD, RECOMPUTE)
 _SOFTMAXES = ("aten._softmax", "aten.softmax", _FALLBACK)
 _MATMULS = ("aten.bmm", "aten.baddbmm", "aten.matmul")
 # Score-sized tensors that dropout keeps for backward: its output, and a mask of floats or of bytes.
@@ -46,7 +47,7 @@ def unfused_attention(survey: Survey) -> Iterator[Finding]:
     _measure(survey, found)
     for layers in survey.repeats(found):
         group = [found[layer] for layer in layers]
-        time, held = sum(item.time_us for item in group), round(sum(_held_bytes(survey, item) for item in group))
+        time, held = sum(item.time_us for item in group), _saved_bytes(survey, layers, group)
         if survey.of_step(time) < MIN_TIME_SHARE and survey.of_peak(held) < MIN_PEAK_SHARE:
             continue
         first = max(group, key=lambda item: tensor_bytes(item.scores))
@@ -97,7 +98,7 @@ def _measure(survey: Survey, found: dict[str, _Attention]) -> None:
     data = survey.data
     inside = {layer: found[block] for layer, block in survey.within(found).items()}
     for timing in data.timings:
-        if timing.layer in inside and timing.phase in (FORWARD, BACKWARD, RECOMPUTE):
+        if timing.layer in inside and timing.phase in _PASS:
             item = inside[timing.layer]
             # Batches differ in length from step to step, so any large square counts. A fused kernel keeps the matmuls.
             if not data.signatures[timing.signature].costs.get("flops") and survey.name(timing) not in _MATMULS:
@@ -111,13 +112,25 @@ def _measure(survey: Survey, found: dict[str, _Attention]) -> None:
                 inside[held.layer].at_peak[kind] += size
 
 
-def _held_bytes(survey: Survey, item: _Attention) -> float:
-    """The scores that are alive at the peak: those kept for backward, and the gradients of them."""
+def _saved_bytes(survey: Survey, layers: list[str], group: list[_Attention]) -> int:
+    """The scores that are alive at the peak, kept or as gradients, but no more than takes it down to the next one."""
+    kept = sum(_kept_bytes(survey, item) for item in group)
+    held = sum(item.at_peak["backward"] + item.at_peak["activations"] for item in group)
+    inside = survey.within(layers)
+    elsewhere = (
+        stage.high_bytes - (kept if stage.phase in _PASS else 0)
+        for stage in survey.data.memory.stages
+        if stage.layer not in inside
+    )
+    return max(0, round(min(held, survey.peak_bytes - max(elsewhere, default=0))))
+
+
+def _kept_bytes(survey: Survey, item: _Attention) -> float:
     calls = max(1.0, sum(row.count for row in item.softmaxes) / (survey.data.context.micro_batches or 1))
     size = tensor_bytes(item.scores)
     # Under autocast the softmax is kept in float32, beside the half-precision copy that the matmul keeps.
     copies = (3 if item.scores["dtype"] in ("float16", "bfloat16") else 1) + item.dropout_copies
-    return min(size * calls * copies, item.at_peak["activations"]) + item.at_peak["backward"] // size * size
+    return min(size * calls * copies, item.at_peak["activations"])
 
 
 def _advice(survey: Survey, item: _Attention) -> str:
