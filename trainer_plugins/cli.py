@@ -52,7 +52,9 @@ def _build(arguments: Sequence[str]) -> typer.Typer:
     # Loading only the command that will run keeps start-up short.
     for name in [arguments[0]] if arguments[0] in _COMMANDS else _COMMANDS:
         module = import_module(f"trainer_plugins.commands.{_COMMANDS[name]}")
-        app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+        summary = (module.command.__doc__ or "").partition("\n")[0]  # Left to itself, the list cuts these short.
+        settings = getattr(module, "CONTEXT_SETTINGS", None)
+        app.command(name, short_help=summary, context_settings=settings)(module.command)
     return app
 
 

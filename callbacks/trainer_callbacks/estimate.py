@@ -2,12 +2,14 @@
 
 import inspect
 import logging
+import os
 import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -30,11 +32,11 @@ _TIMED = (*HOST_METRICS, *DEVICE_METRICS, "step_us")
 _TASKS = (
     "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM",
     "MODEL_FOR_SPEECH_SEQ_2_SEQ",
+    "MODEL_FOR_CTC",
     "MODEL_FOR_MASKED_LM",
     "MODEL_FOR_CAUSAL_LM",
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT",
     "MODEL_FOR_IMAGE_CLASSIFICATION",
-    "MODEL_FOR_CTC",
     "MODEL_FOR_AUDIO_CLASSIFICATION",
     "MODEL",
 )
@@ -69,7 +71,7 @@ def estimate(
         weights = _float_dtype(dtype) if dtype else config.dtype if isinstance(config.dtype, torch.dtype) else None
         weights = weights or torch.float32
         mixed = _float_dtype(autocast) if autocast else None
-        with _explained(model):
+        with _no_hub_kernels(), _explained(model):
             module = _build(config, weights, attention, checkpointing)
             with _NoData() as fake:
                 _make_fake(module)
@@ -139,6 +141,17 @@ def _quiet() -> Iterator[None]:
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+@contextmanager
+def _no_hub_kernels() -> Iterator[None]:
+    """Where the `kernels` package is installed, models such as Mamba download code from the hub and run it."""
+    with (
+        mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"),
+        # transformers 4 has no switch.
+        mock.patch("transformers.utils.import_utils._kernels_available", False, create=True),
+    ):
+        yield
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face model's config from a hub name, a folder or a file, less what would run code or fetch weights."""
+"""Reads a Hugging Face config from a hub name, a folder or a file, less what would run code or fetch weights."""
 
 import json
 import os

@@ -1,4 +1,5 @@
 import json
+import socket
 
 import pytest
 import torch
@@ -104,6 +105,21 @@ def test_code_that_a_config_names_is_never_run(saved, tmp_path, capsys, kind, st
     assert main(["estimate", str(tmp_path), "--seq-len", "4"]) == status
     assert "remote code" in " ".join("".join(capsys.readouterr()).split())
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_model_with_hub_kernels_is_estimated_without_the_network(saved, monkeypatch):
+    lookups = []
+
+    def refuse(*address, **_):
+        lookups.append(address)
+        raise RuntimeError("no network")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    report = estimate(
+        saved({"model_type": "mamba", "vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 1}), seq_len=4
+    )
+    assert flops(report)["lm_head", "forward"] == 2 * 4 * 32 * 96
+    assert lookups == []
 
 
 @pytest.mark.parametrize(

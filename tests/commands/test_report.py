@@ -13,7 +13,7 @@ from tests.report.stacks import rename, stack
 from trainer_plugins import __version__
 from trainer_plugins.cli import main
 from trainer_plugins.report.report import Report
-from trainer_plugins.report.storage import write_report
+from trainer_plugins.report.storage import read_report, write_report
 
 
 @pytest.fixture
@@ -81,6 +81,12 @@ def test_a_name_is_never_a_formula_in_csv(run, report, name):
 def test_the_ending_of_the_output_file_chooses_the_format(report, tmp_path):
     assert report("--output", str(tmp_path / "new" / "page.html")) == ""
     assert (tmp_path / "new" / "page.html").read_text(encoding="utf-8").lower().startswith("<!doctype html")
+
+
+def test_output_never_replaces_the_report_that_it_is_made_from(tmp_path):
+    path = write_report(stack(), tmp_path)
+    assert main(["report", path, "--format", "json", "--output", path]) == 2
+    assert read_report(path).data == stack()
 
 
 def test_a_damaged_newest_file_costs_one_warning_line(run):

@@ -1,5 +1,6 @@
 """`trainer-plugins report`: print a stored report."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -17,6 +18,7 @@ from trainer_plugins.commands.output import (
     choose_format,
     show,
 )
+from trainer_plugins.report.glyphs import printable
 
 PAGE_REPORTS = 20
 """A page holds the newest captures of a folder, up to this many."""
@@ -45,6 +47,10 @@ def command(
         reports = storage.newest_reports(path, PAGE_REPORTS)
     else:
         reports = [storage.newest_report(path, step)]
+    if output and any(storage.resolve(output) == storage.resolve(str(report.path)) for report in reports):
+        raise ValueError(f"{output} is the report itself. Choose another --output.")
+    if reports[-1].path != path and sys.stderr.isatty():
+        print(printable(f"Reading {reports[-1].path}"), file=sys.stderr)
     if costs:
         from trainer_plugins.costs import load_cost_modules
 

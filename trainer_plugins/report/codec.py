@@ -17,7 +17,7 @@ MAX_BYTES = 256 * 10**6
 """The most that a report may hold, before and after decompression."""
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_COMPRESSION_LEVEL = 3
+_COMPRESSION_LEVEL = 6  # About 15 ms for a 32-block model. The default, 9, is much slower and gains little.
 _FLOAT_KEY = "$float"
 # A MessagePack double whose exponent is all ones. Searching for it is far cheaper than visiting every value.
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")

@@ -91,9 +91,11 @@ def write_file(url: Location, payload: bytes) -> None:
             fs.rm_file(temporary)
         else:
             fs.mv(temporary, path)
-    except BaseException:
+    except BaseException as error:
         with contextlib.suppress(Exception):
             fs.rm_file(temporary)
+        if isinstance(error, OSError) and error.strerror:  # Name the user's file, not our temporary one.
+            raise OSError(error.errno, error.strerror, os.fspath(url)) from error
         raise
 
 

@@ -80,7 +80,7 @@ def ops_part(report: Report) -> dict[str, Any]:
         lines.time(timing)
     return {
         "metrics": [*COUNTED_METRICS, *HOST_METRICS, *_TIMES, *custom, "uncounted", "timed_calls"],
-        "calls": [op_list._describe_call(signature.inputs, signature.outputs) for signature in data.signatures],
+        "calls": [op_list.describe_call(signature.inputs, signature.outputs) for signature in data.signatures],
         "sources": data.sources,
         "kernel_names": data.kernel_names,
         "lines": list(lines.found.values()),
