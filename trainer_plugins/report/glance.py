@@ -148,11 +148,9 @@ def _ranks(report: Report) -> Iterator[str]:
     work = {summary.rank: summary.work_us for summary in summaries if summary.work_us is not None}
     if len(work) > 1:
         slowest = max(work, key=work.__getitem__)
-        others = sorted(us for rank, us in work.items() if rank != slowest)
-        yield (
-            f"slowest is rank {slowest}, with {units.duration(work[slowest])} of its own work "
-            f"against a median of {units.duration(statistics.median(others))} on the others"
-        )
+        usual = units.duration(statistics.median(us for rank, us in work.items() if rank != slowest))
+        others = f"a median of {usual} on the others" if len(work) > 2 else f"{usual} on the other"
+        yield f"slowest is rank {slowest}, with {units.duration(work[slowest])} of its own work against {others}"
     if missing := report.missing_ranks:
         listed = number_ranges(missing)
         listed = listed if len(listed) <= 60 else listed[:60].rpartition(",")[0] + ",…"

@@ -249,7 +249,7 @@ def _ops(report: Report, screen: Screen, layers: set[str], sort: Measure | None)
             lines += [line for detail in _details(op) for line in screen.paragraph(detail, " " * 6, DIM)]
     lines += remaining
     if report.timed_steps and any(time not in op.values or "ops" not in op.values for op in ops) and report.data.ops:
-        why = "Counts and times come from different steps. A dash marks an op that only one of them saw at that shape."
+        why = "Ops are counted and timed in different steps. Some of these ops, or shapes, were seen in only one."
         lines += ["", *screen.paragraph(why, style=DIM)]
     return lines
 
