@@ -1,5 +1,6 @@
 """Reads the profiler's raw results into event records. Building torch's `FunctionEvent`s would cost tens of steps."""
 
+import math
 import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -52,7 +53,7 @@ class Reader:
     def __init__(self, markers: list[Span], stopped_early: set[int], device: torch.device, op_sequences: bool) -> None:
         self.events = Events(thread=0)
         self.margins: list[Margins] = []
-        self.has_unfinished_scope = False
+        self.last_scope_end = 0.0
         self.has_compiled_code = False
         self._markers = markers
         self._stopped_early = stopped_early
@@ -175,10 +176,14 @@ class Reader:
 
     def _note(self, event: Any, name: str) -> None:
         start, end = event.start_time_ns, event.end_time_ns
-        if end <= start and not is_communication_note(name):
-            self.has_unfinished_scope |= getattr(event.extra_fields, "scope", None) == private.USER_SCOPE
+        if not is_communication_note(name):
+            self._scope_ends(start, end)
         self.events.spans.append(Span(NOTE, name, event.start_tid, start, max(start, end)))
         self._read(event.children)
+
+    def _scope_ends(self, start: int, end: int) -> None:
+        """A scope that was still open is given the recording's end, or in older versions no end."""
+        self.last_scope_end = max(self.last_scope_end, end if end >= start else math.inf)
 
     def _arguments(self, inputs: list[Any]) -> Args:
         key = _keys(inputs)
@@ -243,8 +248,8 @@ class Reader:
                     previous.end += int(after * share)
                 self.events.spans.append(span)
                 previous, after = span, following
-            elif ended <= began:
-                self.has_unfinished_scope = True
+            else:
+                self._scope_ends(began, ended)
             if (children := event.children) and not self._outline(children, began, ended, remaining):
                 return False
         if previous is not None:

@@ -57,6 +57,7 @@ class Recording:
         self.inventory = inventory
         self.detail = detail
         self.running = False
+        self.end = Span(NOTE, "", 0, 0, 0)
         self.listening = True
         self.markers: list[Span] = []
         self.stopped_early: set[int] = set()
@@ -137,6 +138,7 @@ class Recording:
             # A marker that closed after the stop would write into the profiler's freed buffers.
             for index in sorted(self._open, reverse=True):
                 self.close(index)
+            self.end = self.tick()
             with _environment(**_teardown(self.inventory.device)):
                 self._result = private.stop_profiler()
 

@@ -248,7 +248,7 @@ class Window:
             self._margins = reader.margins
         self.tracker.saw_compiled_code |= reader.has_compiled_code
         self._read.append((recording, reader.events))
-        if reader.has_unfinished_scope and self._step + 1 < self._plan.steps:
+        if reader.last_scope_end > recording.end.start and self._step + 1 < self._plan.steps:
             # torch would write the scope's end into the buffers of the recording that has just been freed.
             self.problem = "a record_function scope stays open from one step to the next"
 

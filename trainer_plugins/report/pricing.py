@@ -42,14 +42,14 @@ def _was_counted(data: ReportData) -> bool:
 def _price_signatures(data: ReportData) -> None:
     from trainer_plugins import costs
 
-    twins: dict[Hashable, Values] = {}
+    twins: dict[Hashable, list[Values]] = defaultdict(list)
     notes: dict[str, None] = dict.fromkeys(data.notes)
     for index in sorted({row.signature for row in data.ops}) if _was_counted(data) else ():
         signature = data.signatures[index]
         priced = costs.price(signature.op, signature.inputs, signature.outputs)
         _update(signature, priced.values, costs.overridden(signature.op))
         notes.update(dict.fromkeys(priced.notes))
-        twins[_twin_key(signature.op.rpartition(".")[0], signature.inputs)] = signature.costs
+        twins[_twin_key(signature.op.rpartition(".")[0], signature.inputs)].append(signature.costs)
     for index in sorted({row.signature for row in data.timings}):
         signature = data.signatures[index]
         if signature.costs and not costs.overridden(signature.op) and None not in signature.costs.values():
@@ -60,10 +60,12 @@ def _price_signatures(data: ReportData) -> None:
         traced = costs.price_traced(signature.op, list(signature.inputs.values()))
         if not signature.costs:
             signature.inputs = traced.inputs
-        # The profiler sees no outputs and not every scalar, so the counted call of the same shapes fills the gaps.
-        twin = twins.get(_twin_key(signature.op, signature.inputs), {})
-        values = {"flops": traced.flops, "bytes": traced.bytes}
-        values = {name: twin.get(name) if value is None else value for name, value in values.items()}
+        values: Values = {"flops": traced.flops, "bytes": traced.bytes}
+        # The profiler sees no outputs, sparsity or floats. Counted calls of the same shapes do, if they all agree.
+        for name in values:
+            known = {twin.get(name) for twin in twins.get(_twin_key(signature.op, signature.inputs), ())}
+            if len(known) == 1 and None not in known and (name == "flops" or values[name] is None):
+                values[name] = known.pop()
         _update(signature, values, costs.overridden(signature.op))
     data.notes = list(notes)
     data.extra_metrics = list(dict.fromkeys([*data.extra_metrics, *costs.custom_metrics()]))
