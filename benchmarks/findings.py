@@ -8,7 +8,9 @@ Real times are medians of steps with no profiler, the two versions taking turns.
 import contextlib
 import itertools
 import json
+import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -149,6 +151,7 @@ def real_times_us(steps: list[Callable[[], None]], rounds: int) -> list[float]:
 
 def _rank(rank: int, folder: str, rounds: int) -> None:
     torch.set_num_threads(1)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     for workload in (straggler, redundant_allreduce):
         runs = [workload(False), workload(True)]

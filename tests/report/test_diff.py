@@ -119,3 +119,11 @@ def test_a_limit_is_read_as_people_type_it(text):
 def test_an_unclear_limit_is_refused(text):
     with pytest.raises(ValueError, match="METRIC=N%"):
         parse_limit(text)
+
+
+def test_a_stall_in_the_only_step_that_timed_ops_is_noise():
+    before, after = model(), model(times={3: [40_000, 10_000, 10_000]})
+    before.context.outlined = after.context.outlined = [False, True, True]
+    result = diff(before, after)
+    assert changed(result.layers) == changed(result.ops) == []
+    assert not result.totals["step_us"].significant

@@ -35,8 +35,8 @@ class Block(NamedTuple):
 class MemoryLog:
     """Allocations and frees in order, over one or more steps.
 
-    `source` is "allocator" or "storages". `existing` is keyed by address. `allocator_bytes` is what the allocator had in
-    use at the start, where it knows; the part that `existing` does not explain belongs to `(unknown)`.
+    `source` is "allocator" or "storages". `existing` is keyed by address. `allocator_bytes` is what the allocator had
+    in use at the start, where it knows; the part that `existing` does not explain belongs to `(unknown)`.
     """
 
     def __init__(self, source: str) -> None:

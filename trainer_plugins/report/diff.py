@@ -11,7 +11,7 @@ from msgspec import Struct, field
 
 from trainer_plugins.report import noise, tables
 from trainer_plugins.report.folding import fold_names, pattern
-from trainer_plugins.report.format import COUNTER_METRICS, MEMORY_METRICS, Number, ReportData, Signature
+from trainer_plugins.report.format import COUNTER_METRICS, MEMORY_METRICS, Cell, Number, Owner, ReportData, Signature
 from trainer_plugins.report.signatures import op_name, tensors
 from trainer_plugins.report.tables import Values
 
@@ -113,14 +113,15 @@ def diff(a: Report, b: Report, *, metric: str | None = None, fold: bool = False)
     scales = {name: max(abs(before[name] or 0), abs(after[name] or 0)) for name in shared}
     model = noise.Noise(time or "host_us", scales[time] if time else 0.0, drift)
     names = {layer.name: layer.type for layer in a.data.layers}, {layer.name: layer.type for layer in b.data.layers}
-    rows = _Rows(scales, model, _bands(model, a.data, b.data, *cells), names[0] | names[1], metric, fold)
+    rows = _Rows(scales, model, _cell_times(model, a.data, b.data), names[0] | names[1], metric, fold)
 
+    overlap = _overlap(a.data, a.context.step_times_us, b.data, b.context.step_times_us)
     result = Diff(
         a=Side(a.path, a.step, a.timed_steps),
         b=Side(b.path, b.step, b.timed_steps),
         metric=rows.metric,
         time_metric=time,
-        totals={name: _total_change(name, before, after, model, (a.spread_us, b.spread_us)) for name in shared},
+        totals={name: _total_change(name, before, after, model, overlap) for name in shared},
         unmeasured=unmeasured,
         drift=drift,
         added_layers=[name for name in names[1] if name not in names[0]],
@@ -170,15 +171,13 @@ def _change(a: Number, b: Number, band: float | None) -> Change:
     return Change(a, b, delta, fraction, band, abs(delta) > (band or 0))
 
 
-def _total_change(
-    name: str, before: Values, after: Values, model: noise.Noise, spreads: tuple[float | None, float | None]
-) -> Change:
+def _total_change(name: str, before: Values, after: Values, model: noise.Noise, overlap_us: float) -> Change:
     a, b = before[name] or 0, after[name] or 0
     if name not in NOISY_METRICS:
         return _change(a, b, None)
-    # Only the step has a recorded spread; other times and counters are taken to vary in the same proportion.
+    # Only the step's time is known step by step; other times and counters are taken to vary in the same proportion.
     step = before["step_us"]
-    return _change(a, b, model.of_step(step, spreads) * a / step if step else model.of_step(a, ()))
+    return _change(a, b, model.of_step(step, overlap_us) * a / step if step else model.of_step(a, 0.0))
 
 
 def _cell_table(data: ReportData) -> _Table:
@@ -223,19 +222,20 @@ def _unchanged_times(a: _Table, b: _Table, shared: list[str], time: str | None) 
             yield a[key].get(time or "") or 0, b[key].get(time or "") or 0
 
 
-def _bands(
-    model: noise.Noise, a: ReportData, b: ReportData, before: _Table, after: _Table
-) -> dict[tuple[str, str], tuple[float, float]]:
-    """For each layer and phase, the noise of its leading time, and the larger of its two times."""
-    spreads: dict[_Key, list[float | None]] = defaultdict(list)
-    for data in (a, b):
-        for cell in data.cells:
-            spreads[_Key(cell.layer, cell.phase)].append(tables.spread(cell.steps_us, data.context.outlined))
-    bands = {}
-    for key, spread in spreads.items():
-        times = [table.get(key, {}).get(model.metric) or 0 for table in (before, after)]
-        bands[key.layer, key.phase] = model.of_row(times[0], times[1], spread), max(times)
-    return bands
+def _overlap(a: ReportData, before: list[float], b: ReportData, after: list[float]) -> float:
+    return noise.overlap(before, a.context.outlined, after, b.context.outlined)
+
+
+def _cell_times(model: noise.Noise, a: ReportData, b: ReportData) -> dict[Owner, Change]:
+    """The change in each layer's and phase's leading time."""
+    before, after = ({(cell.layer, cell.phase): cell for cell in data.cells} for data in (a, b))
+    times, absent = {}, Cell("", "")
+    for owner in before | after:
+        x, y = before.get(owner, absent), after.get(owner, absent)
+        means = x.values.get(model.metric) or 0, y.values.get(model.metric) or 0
+        overlap = _overlap(a, x.steps_us or [means[0]], b, y.steps_us or [means[1]])
+        times[owner] = _change(*means, model.of_row(*means, overlap))
+    return times
 
 
 class _Rows:
@@ -245,12 +245,12 @@ class _Rows:
         self,
         scales: dict[str, Number],
         model: noise.Noise,
-        bands: dict[tuple[str, str], tuple[float, float]],
+        times: dict[Owner, Change],
         types: dict[str, str],
         metric: str | None,
         fold: bool,
     ) -> None:
-        self.scales, self.model, self.bands, self.types = scales, model, bands, types
+        self.scales, self.model, self.times, self.types = scales, model, times, types
         self.metric = {"step_us": "host_us", "peak_bytes": "retained_bytes"}.get(metric or "", metric)
         self.fold = fold
         # Beside device time, host time mostly measures who happened to wait for the device.
@@ -272,20 +272,23 @@ class _Rows:
         for name in {**a, **b}:
             x, y = a.get(name) or 0, b.get(name) or 0
             if x != y and name in self.scales:
-                change = _change(x, y, self._band(key, name, max(x, y)))
+                change = _change(x, y, self._band(key, name, x, y))
                 if change.delta:
                     changes[name] = change
         return changes
 
-    def _band(self, key: _Key, name: str, value: Number) -> float | None:
-        """Ops have no spread of their own, so they must stand out from that of their layer."""
+    def _band(self, key: _Key, name: str, a: Number, b: Number) -> float | None:
+        """Only a layer's leading time is known step by step, so ops and other times borrow its noise."""
         if name not in NOISY_METRICS:
             return None
-        band, time = self.bands.get((key.layer, key.phase), (0.0, 0.0))
-        if name == self.model.metric:
-            return band
-        floor = noise.ROW_FLOOR_OF_STEP["host_us"] * self.scales[name]
-        return max(floor, value * max(noise.ROW_FLOOR["host_us"], band / time if time else 0.0))
+        time = self.times.get((key.layer, key.phase)) or _change(0, 0, 0.0)
+        band = time.noise or 0.0
+        if name != self.model.metric:
+            part = max(noise.ROW_FLOOR["host_us"], band / (max(time.a, time.b) or 1))
+            return max(noise.ROW_FLOOR_OF_STEP["host_us"] * self.scales[name], max(a, b) * part)
+        # Ops may be timed in a single step, where a stall looks like a change. Their layer must have moved with them.
+        doubtful = name == "host_us" and a and b and not (time.significant and time.delta * (b - a) > 0)
+        return max(band, abs(b - a)) if doubtful else band
 
     def _group(self, key: _Key, changes: dict[str, Change], in_a: bool, in_b: bool) -> object:
         if not self.fold:

@@ -17,7 +17,8 @@ from trainer_plugins.report.grid import BOLD, DIM, YELLOW, Column, Screen
 _ALWAYS_SHOWN = ("step_us", "peak_bytes", "ops", "flops", "bytes")
 _RARELY_NEEDED = ("allocated_bytes", "uncounted", "sync_us")
 _NAMES_LISTED = 6
-_MARKUP = re.compile(r"[\\`*\[\]<>&|~$@#!:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
+_LONGEST_OP = 28
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~$@#]|:(?=\S)|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
 _PLAIN_NAME = re.compile(r"[\w.,()\[\]×/-][\w.,()\[\]×/ -]*")
 
 
@@ -158,7 +159,10 @@ def _columns(result: Diff, rows: list[DiffRow]) -> list[Column]:
 
 def _op(row: DiffRow) -> str:
     shapes = ["×".join(map(str, shape)) for shape in row.shapes[:2]]
-    return f"{(row.op or '').removeprefix('aten.')} {', '.join(shapes)}".strip()
+    name = (row.op or "").removeprefix("aten.")
+    if len(name) > _LONGEST_OP:
+        return f"{name[: _LONGEST_OP // 2]}…{name[-_LONGEST_OP // 2 :]} {', '.join(shapes[:1])}".strip()
+    return f"{name} {', '.join(shapes)}".strip()
 
 
 def _layer_lists(result: Diff) -> Iterator[tuple[str, str]]:

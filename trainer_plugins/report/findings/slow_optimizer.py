@@ -10,7 +10,9 @@ from trainer_plugins.report.format import OPTIMIZER, OUTSIDE
 MIN_SHARE = 0.25
 MIN_DEVICE_SHARE = 0.10
 MIN_OPS = 200
+# A few large tensors gain from fusing too, but only a clear case is worth a word.
 LARGE_US = 50_000.0
+LARGE_SHARE = 0.40
 
 _FUSED = {"Adam", "AdamW", "SGD", "Adagrad"}
 _FOREACH = {"Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"}
@@ -24,22 +26,25 @@ _BATCHED = (
 def slow_optimizer(survey: Survey) -> Iterator[Finding]:
     # On a CPU the foreach kernels are the same loop, moved to C++, and gain little.
     curable = _FUSED | _FOREACH if survey.on_device else _FUSED
-    names = sorted(curable.intersection(survey.data.context.optimizers))
-    time = _cost_us(survey) if names else 0.0
+    known = survey.data.context.optimizers
+    names = sorted(curable.intersection(known))
+    # An imported trace may not name its optimizer.
+    time = _cost_us(survey) if names or not known else 0.0
     if not time or any(row.phase == OPTIMIZER for row in survey.calls(_BATCHED)):
         return
     updates = [row for row in survey.calls(f"aten.{update}" for update in _UPDATES) if row.phase == OPTIMIZER]
     ops = sum(row.count for row in survey.data.ops or survey.data.timings if row.phase == OPTIMIZER)
-    if sum(row.count for row in updates) < 2 or (ops < MIN_OPS and time < LARGE_US):
+    large = time >= LARGE_US and survey.of_step(time) >= LARGE_SHARE
+    if sum(row.count for row in updates) < 2 or (ops < MIN_OPS and not large):
         return
-    option = "fused=True" if _FUSED.issuperset(names) else "foreach=True"
+    option = " or ".join(sorted({"fused=True" if name in _FUSED else "foreach=True" for name in names or curable}))
     trainer = ' (optim="adamw_torch_fused" in the Hugging Face Trainer)' if names == ["AdamW"] else ""
     yield Finding(
         kind="slow_optimizer",
         layers=[OUTSIDE],
         source=survey.source(updates),
-        evidence=f"{' and '.join(names)} updates one parameter at a time: {units.count(round(ops))} ops, "
-        f"{units.duration(time)} of a {units.duration(survey.step_us)} step.",
+        evidence=f"{' and '.join(names) or 'The optimizer'} updates one parameter at a time: "
+        f"{units.count(round(ops))} ops, {units.duration(time)} of a {units.duration(survey.step_us)} step.",
         change=f"Pass {option} to the optimizer{trainer}.",
         saves_us=time,
     )
