@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Two test processes of one thread each suit a machine of two cores or more.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+BENCHMARKS := overhead growth trainers commands
+
+.PHONY: setup demo test lint lint-web bench opinfo test-oldest test-newest test-versions
+
+setup: $(VENV)/.ready
+
+PINS ?= -c constraints.txt
+$(VENV)/.ready: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/trainer-plugins demo
+
+test: setup
+	$(PYTEST)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lint-web:
+	npm ci --no-audit --no-fund
+	npm run check
+
+# For another benchmark: make bench BENCHMARKS=compiled
+bench: setup
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+opinfo: setup
+	$(BIN)/python -m tests.opinfo_sweep
+
+# Each of these makes an environment of several gigabytes.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS="'torch==2.9.*' 'lightning==2.4.*' 'pytorch-lightning==2.4.*' 'transformers==4.57.*'"
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest PINS="torch==2.14.1"
+
+test-versions: test-oldest test-newest

@@ -1,0 +1,118 @@
+"""What a capture costs, beside torch's own tools. Each round runs all of them in turn, in one process."""
+
+import argparse
+import gc
+import logging
+import os
+import statistics
+import tempfile
+from collections import defaultdict
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.workloads import DEEP, MID, seconds, show
+from trainer_plugins import LayerProfiler
+
+
+def capture(model, step, **options):
+    """Seconds from before the profiler exists until its file and scalars are written, and the report."""
+
+    def run():
+        with LayerProfiler(model, steps=[0], log_dir=folder, strict=True, **options) as profiler:
+            for _ in range(profiler.options.window + 1):
+                with profiler.step():
+                    step()
+        reports.append(profiler.last_report)
+        # The garbage that a capture leaves is part of its cost.
+        gc.collect(1)
+
+    reports = []
+    with tempfile.TemporaryDirectory() as folder:
+        return seconds(run), reports[0], os.path.getsize(reports[0].path)
+
+
+def flop_counter(step):
+    with FlopCounterMode(display=False):
+        step()
+
+
+def torch_profiler(step, steps=1):
+    with torch.profiler.profile(record_shapes=True, profile_memory=True) as profiler:
+        for _ in range(steps):
+            step()
+    profiler.key_averages()
+
+
+def plain(step, steps):
+    return statistics.median(seconds(step) for _ in range(steps))
+
+
+def between_captures(model, steps=10_000):
+    with LayerProfiler(model, steps=[0], window=0) as profiler:
+
+        def idle(count):
+            for _ in range(count):
+                with profiler.step():
+                    pass
+
+        idle(1)
+        return seconds(idle, steps) / steps
+
+
+def deep(rounds):
+    model, step = DEEP.build()
+    found = defaultdict(list)
+    for index in range(rounds + 1):
+        if index == 1:  # The first round pays for imports.
+            show("The first capture of a process, in extra plain steps, deep", found["whole"], "")
+            found.clear()
+        gc.collect()
+        before = plain(step, 5)
+        whole, report, size = capture(model, step)
+        usual = (before + plain(step, 5)) / 2
+        counted = capture(model, step, window=0)[0]
+        counter = seconds(flop_counter, step)
+        theirs = seconds(torch_profiler, step)
+        for name, value in {
+            "plain": usual * 1000,
+            "between": between_captures(model) / usual * 100,
+            "counter": counter / usual,
+            "theirs": theirs / usual,
+            "counted": counted / counter,
+            "timed": (whole - counted) / 3 / theirs,
+            "inside": report.step_us / 1e6 / usual,
+            "whole": whole / usual - 4,
+            "file": size / 1000,
+        }.items():
+            found[name].append(value)
+    show(f"A plain step, deep ({report.totals()['ops']:,} ops)", found["plain"], " ms")
+    show("FlopCounterMode, in plain steps", found["counter"])
+    show("torch.profiler with shapes, memory and key_averages, in plain steps", found["theirs"])
+    show("Our code in a step between captures", found["between"], "%", at_most=0.1)
+    show("Counted step with its report, against FlopCounterMode", found["counted"], at_most=0.8, aim=0.5)
+    show("Mean timed step with its analysis, against torch.profiler", found["timed"], at_most=0.125, aim=0.05)
+    show("Mean slow-down inside the timed steps", found["inside"], at_most=1.5, aim=1.2)
+    show("A whole default capture, in extra plain steps, deep", found["whole"], "", at_most=25, aim=10)
+    show("Report file", found["file"], " KB", at_most=250, aim=100)
+
+
+def mid(rounds):
+    model, step = MID.build()
+    capture(model, step)
+    extra, plains = [], [plain(step, 3)]
+    for _ in range(rounds):
+        whole = capture(model, step)[0]
+        plains.append(plain(step, 3))
+        extra.append(whole / statistics.fmean(plains[-2:]) - 4)
+    show("A plain step, mid", [each * 1000 for each in plains], " ms")
+    show("A whole default capture, in extra plain steps, mid", extra, "", at_most=0.75, aim=0.25)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    rounds = parser.parse_args().rounds
+    logging.getLogger("trainer_plugins").setLevel(logging.WARNING)
+    deep(rounds)
+    mid(rounds)
