@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import os
 import posixpath
 import re
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from html import escape
 
+from trainer_plugins.report.glyphs import printable
 from trainer_plugins.report.report import Report
 from trainer_plugins.report.storage import FOLDER
 from trainer_plugins.report.text import render
@@ -67,14 +69,10 @@ def _entries(reports: Sequence[Report]) -> list[Entry]:
 
 def _run_names(paths: list[str]) -> list[str]:
     """Only as much of each path as tells the runs apart: the file is for other people."""
-    folders = [
-        f"/{posixpath.dirname(path.partition('::')[0].replace(chr(92), '/'))}".removesuffix(f"/{FOLDER}").split("/")
-        for path in paths
-    ]
-    shared = 0
-    while all(len(folder) > shared + 1 and folder[shared] == folders[0][shared] for folder in folders) and folders:
-        shared += 1
-    return ["/".join(folder[shared:]) or "." for folder in folders]
+    files = [path.partition("::")[0].replace("\\", "/") for path in paths]
+    folders = [f"/{posixpath.dirname(file)}".removesuffix(f"/{FOLDER}").split("/") for file in files]
+    shared = len(os.path.commonprefix([folder[:-1] for folder in folders]))
+    return [printable("/".join(folder[shared:])) or "." for folder in folders]
 
 
 def _choose_baselines(entries: list[Entry]) -> None:

@@ -8,7 +8,6 @@ from functools import cache, partial
 from typing import Any
 
 from tensorboard.backend import http_util
-from tensorboard.backend.event_processing.data_ingester import _parse_event_files_spec
 from tensorboard.plugins import base_plugin
 from werkzeug import Request, Response
 
@@ -38,10 +37,7 @@ class LayersPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
 
     def is_active(self) -> bool:
         """TensorBoard shows nothing until every plugin has answered, so a slow folder is not waited for."""
-        if not self._catalog:
-            self._scan().wait(_SCAN_WAIT_S)
-        else:
-            self._scan()
+        self._scan().wait(0 if self._catalog else _SCAN_WAIT_S)
         return bool(self._catalog)
 
     def get_plugin_apps(self) -> dict[str, Any]:
@@ -88,7 +84,12 @@ def _log_folders(context: base_plugin.TBContext) -> dict[str, str]:
     if context.logdir:
         return {context.logdir: ""}
     spec = getattr(context.flags, "logdir_spec", None)
-    named: dict[str, str | None] = _parse_event_files_spec(spec) if spec else {}
+    if not spec:
+        return {}
+    # Imported here, so that a TensorBoard without this private name still starts.
+    from tensorboard.backend.event_processing.data_ingester import _parse_event_files_spec
+
+    named: dict[str, str | None] = _parse_event_files_spec(spec)
     return {folder: name or (folder if len(named) > 1 else "") for folder, name in named.items()}
 
 

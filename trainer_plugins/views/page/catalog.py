@@ -1,6 +1,5 @@
 """The reports below TensorBoard's log folders, and the parts that were made of them."""
 
-import os
 import posixpath
 import threading
 import time
@@ -11,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from trainer_plugins.logs import logger
+from trainer_plugins.report.glyphs import printable
 from trainer_plugins.report.report import Report
 from trainer_plugins.report.storage import ReportError, read_report, scan
 from trainer_plugins.views.page.listing import Entry, capture_id, listing, newest
@@ -63,8 +63,9 @@ class Catalog:
                     problems.append(f"{folder} could not be searched for reports: {error}")
                     continue
                 for file in files:
-                    run = _text(posixpath.join(prefix, file.run) if file.run != "." else prefix or ".")
-                    capture = capture_id(run, os.path.basename(file.url.partition("::")[0]))
+                    run = printable(posixpath.join(prefix, file.run) if file.run != "." else prefix or ".")
+                    # The time tells apart the versions of a renamed report that is written over.
+                    capture = capture_id(run, f"{file.step} {file.created}")
                     if capture in found:
                         capture = capture_id(run, file.url)
                     found[capture] = Entry(capture, run, file.step, file.created), file.url
@@ -74,7 +75,9 @@ class Catalog:
     def listing(self) -> dict[str, Any]:
         found, damaged = self._found, dict(self._damaged)
         problems = [*self._scan_problems, *(problem for key, (problem, _) in damaged.items() if key in found)]
-        return listing([entry for key, (entry, _) in found.items() if key not in damaged], list(map(_text, problems)))
+        return listing(
+            [entry for key, (entry, _) in found.items() if key not in damaged], list(map(printable, problems))
+        )
 
     def check(self) -> None:
         """Read, for a moment, reports that nobody has opened, so that damaged ones are named."""
@@ -121,15 +124,10 @@ class Catalog:
             logger.warning("The Layers tab could not show a report.", exc_info=error)
             if fatal:
                 self._mark_damaged(capture, error)
-        return pack({"damaged": _text(str(error))})
+        return pack({"damaged": printable(str(error))})
 
     def _mark_damaged(self, capture: str, error: Exception) -> str:
         url = self._found[capture][1] if capture in self._found else "A report"
         problem = str(error) if isinstance(error, ReportError) else f"{url} cannot be read: {error!r}"
         self._damaged[capture] = f"Skipped a report: {problem}", time.monotonic() + _RECHECK_S
         return problem
-
-
-def _text(name: str) -> str:
-    """File names need not be valid Unicode, but JSON must be."""
-    return name.encode(errors="replace").decode()

@@ -17,9 +17,9 @@ class Entry(Struct, omit_defaults=True):
     baselines: list[str] | None = None
 
 
-def capture_id(run: str, file_name: str) -> str:
+def capture_id(run: str, key: str) -> str:
     """A name that tells nothing of the path, and that a link can keep when the log folder moves."""
-    return hashlib.sha256(f"{run}\0{file_name}".encode(errors="replace")).hexdigest()[:12]
+    return hashlib.sha256(f"{run}\0{key}".encode(errors="replace")).hexdigest()[:12]
 
 
 def newest(entries: Iterable[Entry]) -> Entry | None:

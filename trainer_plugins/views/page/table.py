@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer_plugins.report import tables
+from trainer_plugins.report.folding import number_ranges
 from trainer_plugins.report.format import HOLDER_KINDS, MEMORY_METRICS, PHASES, Number, ReportData
 from trainer_plugins.report.report import Report
 
@@ -38,6 +39,7 @@ def _summary(report: Report) -> dict[str, Any]:
     names += " uncounted_ops unmeasured notes time_metric device_time context"
     return {name: getattr(report, name) for name in names.split()} | {
         "capacity_bytes": report.data.memory.capacity_bytes,
+        "missing_ranges": number_ranges(report.missing_ranks),
         "metrics": [*tables.metric_names(report.data), *MEMORY_METRICS],
         "custom_costs": tables.custom_costs(report.data),
     }

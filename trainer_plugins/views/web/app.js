@@ -39,9 +39,12 @@ class App {
   }
 
   async start() {
-    await Promise.all([this.#relist(false), this.#host.styled]);
+    const listed = this.#relist(false);
+    await this.#host.styled;
+    fill(this.#page, h("p", { class: "empty muted" }, "Looking for captures…"));
     document.documentElement.lang = "en";
     fill(document.body, this.#alerts, this.#page);
+    await listed;
     this.#host.window.addEventListener("hashchange", () => this.#followAddress());
     new MutationObserver(() => this.#render()).observe(document.documentElement, { attributeFilter: ["class"] });
     await this.#render();

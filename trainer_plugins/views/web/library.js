@@ -50,7 +50,7 @@ export class Library {
 
   /** @param {Entry} entry */
   capture({ id }) {
-    const folds = this.#remember(`folds?capture=${id}`);
+    const folds = this.#remember(`folds?capture=${id}`).catch(() => null);
     return this.#remember(`table?capture=${id}`, async (table) => new Capture(id, table, await folds));
   }
 

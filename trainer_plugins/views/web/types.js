@@ -51,6 +51,7 @@
  * @property {number | null} mfu
  * @property {number} world_size
  * @property {number[]} missing_ranks
+ * @property {string} missing_ranges The same, as text such as "2-7,9".
  * @property {string[]} uncounted_ops
  * @property {Record<string, string>} unmeasured
  * @property {string[]} notes

@@ -16,7 +16,7 @@ export function median(values) {
 /**
  * @param {RanksPart} ranks
  * @param {number} worldSize
- * @param {boolean} excess Whether to subtract each block's median rank.
+ * @param {boolean} excess Whether to subtract each block's median rank from its work.
  */
 export function heat({ blocks, summaries }, worldSize, excess) {
   const byRank = new Map(summaries.map((summary) => [summary[0], summary]));
@@ -36,4 +36,19 @@ export function heat({ blocks, summaries }, worldSize, excess) {
   const scale = (shades) =>
     shades.flat().reduce((/** @type {number} */ most, shade) => Math.max(most, shade ?? 0), floor);
   return { work: { ...work, scale: scale(work.shades) }, wait: { ...wait, scale: scale(wait.shades) } };
+}
+
+/**
+ * For each run of `width` ranks, the one with the largest value.
+ * @param {(number | null)[]} row
+ * @param {number} width
+ */
+export function worstRanks(row, width) {
+  /** @type {number[]} */
+  const worst = [];
+  for (const [rank, value] of row.entries()) {
+    const column = Math.floor(rank / width);
+    if (worst[column] === undefined || (value ?? -1) > (row[worst[column]] ?? -1)) worst[column] = rank;
+  }
+  return worst;
 }

@@ -21,6 +21,11 @@ import { several } from "./units.js";
 
 /** @typedef {{capture: Capture, tree: Tree, ops: OpIndex | null, scope: string, text: string}} Request */
 
+const ROOT_NOTES = new Map([
+  ["(outside)", "the step outside the model"],
+  ["(unknown)", "no owner is known"],
+]);
+
 /**
  * @param {Capture} capture
  * @param {OpIndex | null} ops Needed only to search or to group by op.
@@ -43,7 +48,7 @@ export function searchText(search) {
  * @returns {Row}
  */
 function layerRow({ capture, scope }, node) {
-  const note = capture.types[node.members[0]];
+  const note = ROOT_NOTES.get(node.name) ?? capture.types[node.members[0]];
   const sum = capture.sum(node.members, scope);
   return { key: `layer ${node.name}`, label: layerTitle(node.name), note, node, sum, children: [] };
 }
@@ -93,21 +98,23 @@ function flatRows(request) {
  */
 function classRows(request) {
   const { capture, scope } = request;
-  return [...groupBy(flatRows(request), (row) => row.note || row.label)].map(([type, children]) => {
-    const members = new Set(children.flatMap((row) => row.node?.members ?? []));
-    /** @type {(layer: number) => boolean} */
-    const nested = (layer) => layer >= 0 && (members.has(capture.parents[layer]) || nested(capture.parents[layer]));
-    // A Sequential inside a Sequential is already part of the outer one's total.
-    const summed = [...members].filter((layer) => scope === "self" || !nested(layer));
-    return {
-      key: `class ${type}`,
-      label: type,
-      note: several(members.size, "layer"),
-      node: null,
-      sum: capture.sum(summed, scope),
-      children: children.map((row) => ({ ...row, note: "" })),
-    };
-  });
+  return [...groupBy(flatRows(request), (row) => (ROOT_NOTES.has(row.label) ? row.label : row.note || row.label))].map(
+    ([type, children]) => {
+      const members = new Set(children.flatMap((row) => row.node?.members ?? []));
+      /** @type {(layer: number) => boolean} */
+      const nested = (layer) => layer >= 0 && (members.has(capture.parents[layer]) || nested(capture.parents[layer]));
+      // A Sequential inside a Sequential is already part of the outer one's total.
+      const summed = [...members].filter((layer) => scope === "self" || !nested(layer));
+      return {
+        key: `class ${type}`,
+        label: type,
+        note: several(members.size, "layer"),
+        node: null,
+        sum: capture.sum(summed, scope),
+        children: children.map((row) => ({ ...row, note: "" })),
+      };
+    },
+  );
 }
 
 /**

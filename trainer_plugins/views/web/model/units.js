@@ -67,7 +67,8 @@ export function percent(fraction) {
  * @param {(value: number) => string} format
  */
 export function signed(value, format) {
-  return (value > 0 ? "+" : value < 0 ? "−" : "") + format(Math.abs(value));
+  const text = format(Math.abs(value));
+  return value === 0 || text.startsWith("<") ? text : (value > 0 ? "+" : "−") + text;
 }
 
 /**

@@ -45,11 +45,15 @@ export function axis(settings) {
  * @param {number} largest
  * @param {(value: number) => string} format
  */
-export function ticks(largest, format) {
-  const power = 10 ** Math.floor(Math.log10((largest || 1) / 5));
-  const step = power * ([1, 2, 5].find((factor) => largest / (factor * power) <= 6) ?? 10);
+export function ticks(largest, format, most = 5) {
+  const power = 10 ** Math.floor(Math.log10((largest || 1) / most));
+  const step = power * ([1, 2, 5].find((factor) => largest / (factor * power) <= most) ?? 10);
   const tickvals = Array.from({ length: Math.floor(largest / step) + 2 }, (_, at) => at * step);
-  return { tickvals, ticktext: tickvals.map((value) => format(value)), rangemode: "tozero" };
+  return {
+    tickvals,
+    ticktext: tickvals.map((value) => (value ? format(value).replace(/\.0+\b/, "") : "0")),
+    rangemode: "tozero",
+  };
 }
 
 export class Chart {

@@ -28,7 +28,13 @@ function heading({ capture, set }, { index, name, members }) {
   return h(
     "header",
     {},
-    h("h2", {}, layerTitle(name)),
+    h(
+      "h2",
+      {},
+      layerTitle(name)
+        .split(/(?<=\.)/)
+        .flatMap((piece) => [piece, h("wbr")]),
+    ),
     h("button", { class: "action arrow", "aria-label": "Close", onclick: () => set({ layer: null }) }, "×"),
     h("span", { class: "muted" }, [capture.types[index], calls && several(calls, "call")].filter(Boolean).join(" · ")),
     lag && h("p", {}, h("span", { class: "chip warning" }, "slow"), ` ${lag}`),
@@ -82,7 +88,7 @@ function everyMetric({ capture }, { members }) {
  */
 function acrossRanks({ capture }, { members }, { stats }) {
   const names = new Set(members.map((layer) => capture.names[layer]));
-  const own = stats.filter(({ layer }) => names.has(layer));
+  const own = stats.filter(({ layer, holders }) => names.has(layer) && holders > 1);
   // Extremes of different layers do not add up, so of several copies the most uneven one is shown.
   const [worst] = own.toSorted((a, b) => b.max - b.mean - (a.max - a.mean));
   if (!worst) return [];

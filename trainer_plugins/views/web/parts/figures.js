@@ -1,7 +1,7 @@
 // The small pieces that show a number: its text, its bar and its colour.
 import { h } from "../dom.js";
 import { describe, sentenceCase } from "../model/metrics.js";
-import { percent } from "../model/units.js";
+import { duration, percent } from "../model/units.js";
 
 /** @import { Capture, Reading, Sum } from "../model/capture.js" */
 
@@ -10,7 +10,8 @@ import { percent } from "../model/units.js";
  * @param {Pick<ReturnType<typeof describe>, "format">} unit
  */
 export function figure({ value, atLeast, reason }, { format }) {
-  const kind = value === null ? "figure missing" : value === 0 && !atLeast ? "figure zero" : "figure";
+  if (value === 0 && !atLeast) return h("span", { class: "figure zero" }, "0");
+  const kind = value === null ? "figure missing" : "figure";
   return h("span", { class: kind, title: reason || null }, `${atLeast ? "≥ " : ""}${format(value)}`);
 }
 
@@ -56,8 +57,9 @@ export function stackedBar(capture, sum, metric, scale) {
  * The whole step's metric as a bar, with the value and share of each part below it.
  * @param {Capture} capture
  * @param {string} metric
+ * @param {number} idleUs Time in which the device did nothing, which ends the bar.
  */
-export function breakdown(capture, metric) {
+export function breakdown(capture, metric, idleUs = 0) {
   const whole = capture.whole(metric, null) ?? 0;
   const entries = capture.partsOf(metric).map((part) => {
     const reading = capture.read(capture.whole, metric, part);
@@ -70,8 +72,12 @@ export function breakdown(capture, metric) {
       h("span", { class: "muted" }, percent((reading.value ?? 0) / whole)),
     );
   });
-  const legend = h("ul", { class: "legend" }, entries);
-  return h("div", { class: "breakdown" }, stackedBar(capture, capture.whole, metric, whole), legend);
+  const bar = stackedBar(capture, capture.whole, metric, whole + idleUs);
+  if (idleUs) {
+    bar.append(segment(idleUs / (whole + idleUs), "idle"));
+    entries.push(h("li", {}, swatch("idle"), "Idle", h("span", { class: "figure" }, duration(idleUs))));
+  }
+  return h("div", { class: "breakdown" }, bar, h("ul", { class: "legend" }, entries));
 }
 
 /**

@@ -15,11 +15,12 @@ const ALWAYS_SHOWN = 3;
 function entry(scene, finding) {
   const { kind, message, where, layers, saves_us, saves_bytes } = finding;
   const savings = [saves_us && saves_us > 0 && duration(saves_us), saves_bytes && saves_bytes > 0 && size(saves_bytes)];
-  const worth = savings.filter(Boolean).join(" and ");
+  const worth = savings.filter(Boolean).join(", ");
+  const onclick = () => getSelection()?.isCollapsed && scene.show(layers);
   return h(
     "li",
-    { "data-kind": kind },
-    h("div", {}, h("strong", {}, sentenceCase(kind)), worth && h("span", { class: "worth" }, `saves up to ${worth}`)),
+    { "data-kind": kind, onclick: scene.capture.indexOf.has(layers[0]) && onclick },
+    h("div", {}, h("strong", {}, sentenceCase(kind)), worth && h("span", { class: "worth" }, `up to ${worth}`)),
     h("p", {}, emphasised(message, finding.change)),
     layers.length > 0 && layerLink(scene, layers, where),
   );

@@ -9,6 +9,8 @@ import { breakdown, figure } from "./figures.js";
 /** @import { Child } from "../dom.js" */
 /** @import { Part } from "../types.js" */
 
+const UNKNOWN_PEAK = "The peak FLOP/s of this device and dtype is not known. Set the option peak_flops.";
+
 /**
  * @param {string} title
  * @param {Child} value
@@ -74,8 +76,6 @@ function tiles(capture) {
   ];
 }
 
-const UNKNOWN_PEAK = "The peak FLOP/s of this device and dtype is not known. Set the option peak_flops.";
-
 /** @returns {Part} */
 export function glance() {
   const element = h("section", { class: "glance", "aria-label": "The step at a glance" });
@@ -85,7 +85,8 @@ export function glance() {
     update({ capture, metric }) {
       const split = metric === "host_us" ? metric : capture.leadingMetric;
       if (!changed(capture, split)) return;
-      const { step_us, spread_us, unmeasured, timed_steps } = capture.summary;
+      const { step_us, spread_us, unmeasured, timed_steps, device_time } = capture.summary;
+      const idleUs = split === "device_us" ? device_time?.idle_us : 0;
       const { title, format } = describe(split);
       const total = format(capture.whole(split, null));
       fill(
@@ -96,7 +97,12 @@ export function glance() {
           spread_us !== null && `± ${duration(spread_us)}`,
           timed_steps === 0 && "not timed",
         ),
-        h("div", { class: "tile phases" }, h("h2", {}, `${title} by phase · ${total}`), breakdown(capture, split)),
+        h(
+          "div",
+          { class: "tile phases" },
+          h("h2", {}, `${title} by phase · ${total}`),
+          breakdown(capture, split, idleUs),
+        ),
         tiles(capture),
       );
     },

@@ -9,6 +9,7 @@ import { figure, segment, swatch } from "./figures.js";
 /** @import { Scene } from "../types.js" */
 
 const PAGE = 25;
+const NOTICEABLE = 0.2;
 
 /**
  * @param {Scene} scene
@@ -58,7 +59,7 @@ function entry(scene, ops, lines, lead, scale) {
       figure(reading, describe(lead)),
     ),
     h("span", { class: "underbar" }, segment((reading.value ?? 0) / scale, phase)),
-    h("code", { title: variants.join("\n") }, variants[0], andMore(variants)),
+    h("code", { title: variants.join("\n") }, tightShapes(variants[0]), andMore(variants)),
     h(
       "div",
       { class: "facts" },
@@ -81,6 +82,14 @@ function entry(scene, ops, lines, lead, scale) {
         kernels.map(([name, us]) => h("div", {}, h("code", {}, name), h("span", { class: "figure" }, duration(us)))),
       ),
   );
+}
+
+/**
+ * Without spaces in a shape, lines break between arguments.
+ * @param {string} call
+ */
+function tightShapes(call) {
+  return call.replace(/(?<=\d), (?=-?\d)/g, ",");
 }
 
 /** @param {string} source */
@@ -119,13 +128,24 @@ export function opList(scene, ops, layers, text) {
   }
   extend();
   const ranks = [...new Set(ranked.flatMap(({ lines }) => lines.map((line) => line.rank)))];
+  const hostUs = capture.sum(layers, "self")("host_us", null) ?? 0;
+  const outsideUs = hostUs - ranked.reduce((sum, { cost }) => sum + cost, 0);
+  // Ops come from one rank and layers are means over all, so their difference only means something for one rank.
+  const explained = lead === "host_us" && capture.summary.world_size === 1 && outsideUs > NOTICEABLE * hostUs;
   const remarks = [
     state.scope === "self" ? "its own" : "its own and its children's",
     `by ${describe(lead).title.replace(/^[A-Z](?=[a-z])/, (letter) => letter.toLowerCase())}`,
-    capture.summary.world_size > 1 && ranks.length > 0 && `from rank ${ranks.slice(0, 8).join(", ")}`,
+    capture.summary.world_size > 1 &&
+      ranks.length > 0 &&
+      `from rank ${ranks
+        .sort((a, b) => a - b)
+        .slice(0, 8)
+        .join(", ")}`,
   ];
   return [
     h("h3", {}, "Ops", h("span", { class: "muted" }, remarks.filter(Boolean).join(", "))),
+    explained &&
+      h("p", { class: "outside-ops" }, `${duration(outsideUs)} is outside any op: Python, autograd or waiting.`),
     ranked.length ? list : h("p", { class: "muted" }, "No op ran here."),
     more,
   ];

@@ -15,6 +15,15 @@ const ROW_HEIGHT = 26;
 const SPARE_ROWS = 12;
 const MODEL_ORDER = "layer";
 
+/** @param {Column} column */
+function leastWidth({ metric, title }) {
+  const letters = Math.max(
+    describe(metric).format(88.8e9).length + 2 * Number(metric.includes("flops")),
+    title.length + 1,
+  );
+  return Math.round(6.6 * Math.min(letters, 18)) + 10;
+}
+
 export class Table {
   #head = h("div", { class: "table-head" });
   #rows = h("div", { class: "table-rows", role: "rowgroup" });
@@ -45,9 +54,10 @@ export class Table {
     this.#rows.addEventListener("click", (event) => this.#click(event));
     // The head sticks to the page, so it cannot be inside the box that scrolls sideways.
     this.#body.addEventListener("scroll", () => this.#head.scrollTo(this.#body.scrollLeft, 0));
+    this.#body.addEventListener("scroll", () => this.#draw());
     this.#head.addEventListener("scroll", () => this.#body.scrollTo(this.#head.scrollLeft, 0));
     for (const event of ["scroll", "resize"]) addEventListener(event, () => this.#draw());
-    new ResizeObserver(() => this.#draw()).observe(document.body);
+    new ResizeObserver(() => this.#draw()).observe(this.element);
   }
 
   /**
@@ -146,7 +156,10 @@ export class Table {
       header(MODEL_ORDER, first, "Sort in the model's order", sorted === null),
       ...this.#columns.map((column) => header(column.id, column.title, column.help, column === sorted)),
     ];
-    this.element.style.setProperty("--narrow-columns", String(this.#columns.length - 1));
+    const widths = this.#columns.slice(1).map(leastWidth);
+    this.element.classList.toggle("full-names", this.#scene.state.group !== "tree");
+    this.element.style.setProperty("--columns", widths.map((width) => `minmax(${width}px, 1fr)`).join(" ") || " ");
+    this.element.style.setProperty("--columns-width", `${widths.reduce((sum, width) => sum + width, 0)}px`);
     fill(this.#head, h("div", { class: "row", role: "row", "aria-rowindex": 1 }, headers));
   }
 
@@ -155,6 +168,8 @@ export class Table {
     const above = Math.floor(-this.#rows.getBoundingClientRect().top / ROW_HEIGHT / SPARE_ROWS) * SPARE_ROWS;
     const first = Math.max(0, above - SPARE_ROWS);
     const end = Math.max(0, above) + Math.ceil(innerHeight / ROW_HEIGHT) + 2 * SPARE_ROWS;
+    const { scrollWidth, scrollLeft, clientWidth } = this.#body;
+    this.element.classList.toggle("cut-off", scrollWidth - scrollLeft - clientWidth > 4);
     if (!this.#changed.range(this.#lines, this.#cursor, first, end)) return;
     const rows = this.#lines.slice(first, end).map((line, at) => this.#row(line, first + at));
     this.#rows.style.paddingTop = `${Math.min(first, this.#lines.length) * ROW_HEIGHT}px`;
@@ -166,14 +181,20 @@ export class Table {
    * @param {Line} line
    * @param {number} at
    */
-  #row({ row, depth }, at) {
+  #row({ row, depth, parent }, at) {
     const repeats = row.node?.members.length ?? 1;
+    const inherited = repeats === parent?.row.node?.members.length;
     const name = h(
       "div",
       { role: "rowheader", style: `--depth: ${depth}`, title: row.node?.name || row.label },
       h("span", { class: row.children.length ? "twisty" : "leaf" }),
-      h("span", { class: "label" }, row.label),
-      repeats > 1 && h("span", { class: "badge", title: `The sum of ${repeats} repeated layers` }, `×${repeats}`),
+      h("span", { class: row.node ? "label path" : "label" }, h("bdi", {}, row.label)),
+      repeats > 1 &&
+        h(
+          "span",
+          { class: inherited ? "copies" : "badge", title: `The sum of ${repeats} repeated layers` },
+          `×${repeats}`,
+        ),
       row.node?.lag && h("span", { class: "chip warning", title: row.node.lag }, "slow"),
       h("span", { class: "note" }, row.ops?.length ? h("mark", {}, row.ops.join(", ")) : row.note),
     );

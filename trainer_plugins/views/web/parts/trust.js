@@ -54,7 +54,7 @@ function remarks(summary) {
     missing_ranks.length > 0 && {
       chip: `${missing_ranks.length} of ${several(world_size, "rank")} missing`,
       warns: true,
-      lines: [`No figures came from ${missing_ranks.length > 1 ? "ranks" : "rank"} ${missing_ranks.join(", ")}.`],
+      lines: [`No figures came from ${missing_ranks.length > 1 ? "ranks" : "rank"} ${summary.missing_ranges}.`],
     },
     missing_ranks.length === 0 && world_size > 1 && { chip: "Every rank reported", warns: false, lines: [] },
     reasons.length > 0 && {

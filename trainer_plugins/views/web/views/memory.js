@@ -55,7 +55,7 @@ function drawCurve(scene, chart, { curve, source }) {
   const layout = {
     hovermode: "x",
     xaxis: axis({
-      ...ticks(curve[curve.length - 1][0], position),
+      ...ticks(curve[curve.length - 1][0], position, 10),
       showgrid: false,
       showspikes: true,
       spikethickness: 1,

@@ -1,9 +1,9 @@
 // Which rank is slow, and where. A rank's own work and its waiting for the others are kept apart.
 import { changeDetector, fill, h } from "../dom.js";
-import { heat, median } from "../model/heat.js";
+import { heat, median, worstRanks } from "../model/heat.js";
 import { layerTitle } from "../model/metrics.js";
 import { duration, signed, size } from "../model/units.js";
-import { axis, Chart, plain, themed, ticks } from "../parts/chart.js";
+import { axis, Chart, partColour, plain, themed, ticks } from "../parts/chart.js";
 import { collectivesTable } from "../parts/collectives.js";
 import { switches } from "../parts/controls.js";
 import { grid, segment } from "../parts/figures.js";
@@ -12,7 +12,10 @@ import { grid, segment } from "../parts/figures.js";
 /** @import { Choice } from "../parts/controls.js" */
 /** @import { RanksPart, Scene, View } from "../types.js" */
 
+const [WORK, WAITING] = ["up", "communication"];
 const LISTED_RANKS = 12;
+const MOST_COLUMNS = 96;
+const LABEL_HEIGHT = 13;
 /** @type {Choice[]} */
 const SHADINGS = [
   ["excess", "Work above the median rank"],
@@ -28,16 +31,27 @@ const SHADINGS = [
  */
 function drawHeatmap(scene, chart, blocks, { times, shades, scale }, colour) {
   const ranks = times[0].length;
-  const rowHeight = Math.max(14, Math.min(24, 300 / blocks.length));
-  chart.element.style.height = `${blocks.length * rowHeight + 56}px`;
+  const rowHeight = Math.max(5, Math.min(22, 320 / blocks.length));
+  chart.element.style.height = `${Math.max(blocks.length * rowHeight, 110) + 40}px`;
   // With more ranks than pixels, a single slow rank would vanish: a column then shows the worst of several.
-  const width = Math.ceil(ranks / 128);
-  const worst = shades.map((row) =>
-    Array.from({ length: Math.ceil(ranks / width) }, (_, column) => {
-      const members = [...row.slice(column * width, (column + 1) * width).keys()].map((at) => column * width + at);
-      return members.reduce((best, rank) => ((row[rank] ?? -1) > (row[best] ?? -1) ? rank : best));
-    }),
-  );
+  const width = Math.ceil(ranks / MOST_COLUMNS);
+  const worst = shades.map((row) => worstRanks(row, width));
+  const labelled = [...blocks.keys()].filter((block) => block % Math.ceil(LABEL_HEIGHT / rowHeight) === 0);
+  const hottest = shades.findIndex((row) => row.some((shade) => shade === scale));
+  const rank = shades[hottest]?.indexOf(scale);
+  const pointer = colour === WORK &&
+    ranks > 16 &&
+    hottest >= 0 && {
+      x: (Math.floor(rank / width) + 0.5) * width - 0.5,
+      y: hottest,
+      text: plain(`rank ${rank}, ${layerTitle(blocks[hottest])}`),
+      ax: rank > ranks / 2 ? -80 : 80,
+      ay: hottest > blocks.length / 2 ? -24 : 24,
+      arrowhead: 0,
+      arrowwidth: 1,
+      standoff: 4,
+      arrowcolor: themed("--text"),
+    };
   const trace = {
     type: "heatmap",
     x0: (width - 1) / 2,
@@ -52,35 +66,38 @@ function drawHeatmap(scene, chart, blocks, { times, shades, scale }, colour) {
     zmin: 0,
     zmax: scale || 1,
     xgap: ranks <= 64 ? 1 : 0,
-    ygap: 1,
+    ygap: rowHeight > 8 ? 1 : 0,
     colorscale: [
       [0, themed("--raised")],
-      [1, themed(colour)],
+      [1, partColour(colour)],
     ],
     colorbar: {
       ...ticks(scale, duration),
       thickness: 10,
       outlinewidth: 0,
       lenmode: "pixels",
-      len: 150,
+      len: 120,
       y: 1,
       yanchor: "top",
     },
   };
   const shorten = (/** @type {string} */ name) => (name.length > 28 ? `…${name.slice(-27)}` : name);
   const layout = {
+    annotations: pointer ? [pointer] : [],
     xaxis: axis({
-      title: { text: width > 1 ? `Rank (the worst of each ${width})` : "Rank" },
+      tickprefix: ranks > 8 && ranks <= 16 ? "" : "rank ",
+      ticks: "",
       side: "top",
       showgrid: false,
       dtick: ranks <= 16 ? 1 : undefined,
       fixedrange: true,
     }),
     yaxis: axis({
-      tickvals: [...blocks.keys()],
-      ticktext: blocks.map((block) => plain(block === "" ? "(rest of the model)" : shorten(block))),
+      tickvals: labelled,
+      ticktext: labelled.map((block) => plain(shorten(blocks[block] || "(rest of the model)"))),
+      ticks: "",
       tickfont: { size: 11 },
-      autorange: "reversed",
+      range: [blocks.length - 0.5, -0.5],
       showgrid: false,
       fixedrange: true,
     }),
@@ -97,19 +114,14 @@ function slowestTable({ summaries }) {
     .slice(0, LISTED_RANKS)
     .map(([rank, step, work, wait, peak]) => [
       String(rank),
-      h(
-        "span",
-        { class: "stack" },
-        segment((work ?? 0) / longest, "backward"),
-        segment((wait ?? 0) / longest, "forward"),
-      ),
+      h("span", { class: "stack" }, segment((work ?? 0) / longest, WORK), segment((wait ?? 0) / longest, WAITING)),
       duration(work),
       work === null ? duration(null) : signed(work - usual, duration),
       duration(wait),
       duration(step),
       size(peak),
     ]);
-  return grid("Ranks", ["Rank", "", "Work", "Over median", "Waiting", "Step", "Peak memory"], rows, 2);
+  return grid("Ranks", ["Rank", "Work and waiting", "Work", "Over median", "Waiting", "Step", "Peak memory"], rows, 2);
 }
 
 /** @returns {View} */
@@ -122,7 +134,7 @@ export function ranksView() {
     "div",
     { class: "pair" },
     h("div", {}, heading("Work", "a slow rank shows here; click a cell to go to the block"), work.element),
-    h("div", {}, heading("Waiting", "time in communication, which fast ranks spend on slow ones"), wait.element),
+    h("div", {}, heading("Waiting", "communication, where fast ranks wait for slow ones"), wait.element),
   );
   const tables = h("div", { class: "pair" });
   const changed = changeDetector();
@@ -156,8 +168,8 @@ export function ranksView() {
       );
       if (maps.hidden) return;
       const tablesOfHeat = heat(ranks, world_size, state.heat === "excess");
-      await drawHeatmap(scene, work, blocks, tablesOfHeat.work, "--backward");
-      await drawHeatmap(scene, wait, blocks, tablesOfHeat.wait, "--forward");
+      await drawHeatmap(scene, work, blocks, tablesOfHeat.work, WORK);
+      await drawHeatmap(scene, wait, blocks, tablesOfHeat.wait, WAITING);
     },
   };
 }

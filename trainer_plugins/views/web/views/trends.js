@@ -41,7 +41,7 @@ function drawLines(scene, chart, lines, format) {
   const line = { color: themed("--muted"), width: 1, dash: "dot" };
   const layout = {
     xaxis: axis({
-      title: { text: "Step" },
+      tickprefix: "step ",
       showgrid: false,
       tickformat: ",d",
       tickvals: steps.length < 7 ? steps : null,

@@ -1,0 +1,110 @@
+"""A real TensorBoard and a real Chromium, for the tests and the benchmark of the Layers page."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote
+
+from playwright.sync_api import Browser, ConsoleMessage, Frame, Locator, Page, sync_playwright
+
+LAPTOP = {"width": 1366, "height": 768}
+ROWS = ".table-rows [role=row]"
+
+# Runs TensorBoard's own entry point in a process where importing torch is an error.
+_TENSORBOARD = "import sys; sys.modules['torch'] = None; from tensorboard.main import run_main; run_main()"
+
+
+def chromium_path() -> str | None:
+    names = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+@contextmanager
+def chromium() -> Iterator[Browser]:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium_path(), args=["--disable-gpu", "--disable-quic"])
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def tensorboard(*flags: str) -> Iterator[str]:
+    """Serve on a free port of the loopback interface, and give the address."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        command = [sys.executable, "-c", _TENSORBOARD, "--host=127.0.0.1", "--port=0", *flags]
+        with log.open("w") as output:
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | {"TMPDIR": folder})
+        try:
+            deadline = time.monotonic() + 120
+            while not (found := re.search(r"at (http://\S+) \(Press", log.read_text())):
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            yield found[1]
+        finally:
+            process.terminate()
+            process.wait()
+
+
+@dataclass
+class Visit:
+    """An open page. `frame` holds the Layers view, and `faults` every console error and outside request."""
+
+    page: Page
+    frame: Frame
+    faults: list[str] = field(default_factory=list)
+
+    def take_faults(self) -> list[str]:
+        taken, self.faults = self.faults, []
+        return taken
+
+    def find(self, selector: str) -> Locator:
+        return self.frame.locator(selector)
+
+    def press(self, name: str, role: str = "button") -> None:
+        self.frame.get_by_role(role, name=name, exact=True).click()
+
+    def choose(self, menu: str, label: str) -> None:
+        self.find(f'select[name="{menu}"]').select_option(label=label)
+
+    def row(self, name: str) -> Locator:
+        quoted = name.replace("\\", "\\\\").replace('"', '\\"')
+        return self.find(f'{ROWS}[data-name="{quoted}"]')
+
+    def cell(self, name: str, column: str) -> Locator:
+        return self.row(name).locator(f'[data-column="{column}"] .figure')
+
+
+def link(state: dict[str, str]) -> str:
+    """The fragment of an address that opens the page in this state."""
+    return "#layers" + "".join(f"&layers.{key}={quote(value, safe='')}" for key, value in state.items())
+
+
+def _errors(message: ConsoleMessage) -> list[str]:
+    # TensorBoard asks for its own fonts without --path_prefix, whatever plugins it has.
+    place = message.location["url"]
+    return [f"{message.text} {place}"] if message.type == "error" and "/font-roboto/" not in place else []
+
+
+@contextmanager
+def visit(browser: Browser, address: str, **context_options: object) -> Iterator[Visit]:
+    """Open TensorBoard's Layers tab, or an HTML file, with an empty cache."""
+    with browser.new_context(**{"viewport": LAPTOP, **context_options}) as context:
+        page = context.new_page()
+        opened = Visit(page, page.main_frame)
+        own = ("data:", "blob:", "/".join(address.split("/")[:3]) + "/")
+        page.on("console", lambda message: opened.faults.extend(_errors(message)))
+        page.on("pageerror", lambda error: opened.faults.append(str(error)))
+        page.on("request", lambda request: request.url.startswith(own) or opened.faults.append(request.url))
+        page.goto(address, wait_until="commit", timeout=120_000)
+        if address.startswith("http"):
+            opened.frame = page.wait_for_selector("iframe", timeout=120_000).content_frame()
+        yield opened

@@ -1,0 +1,94 @@
+"""The runs that the tests of the Layers page look at."""
+
+import time
+from pathlib import Path
+
+from tests.views.made_up import transformer
+from trainer_plugins.report.format import Cell, Layer, OpRow, ReportData, Signature, TimingRow
+from trainer_plugins.report.storage import write_report
+
+MARKUP = "<img src=x onerror=alert(1)><b>&amp;</b></script>"
+FORMULA = "=1+1"
+HOSTILE_RUN = "<i>run&#x41;"
+SLOW_RANK = 38
+
+
+def write_runs(folder: Path) -> None:
+    """`real` is written last, so pages open on it."""
+    write_report(_with_gaps(transformer(3, ranks=40)), folder / "gpu")
+    write_report(transformer(40), folder / "deep")
+    for step in (1, 2):
+        write_report(_hostile(step), folder / HOSTILE_RUN)
+    _train(folder / "real")
+
+
+def _with_gaps(data: ReportData) -> ReportData:
+    """Adds an uncounted op, a fused kernel, a custom cost that failed in one layer, counters and missing ranks."""
+    data.uncounted_ops, data.notes = ["my.twist.default"], ["The first note."]
+    data.extra_metrics = ["joules", "cycles", "instructions"]
+    data.unmeasured = {"sync_us": "the trace has no runtime calls"}
+    data.missing_ranks = [2, 3, 4]
+    data.ranks.summaries = [summary for summary in data.ranks.summaries if summary.rank not in data.missing_ranks]
+    for cell in data.cells:
+        cell.values |= {"joules": None if cell.layer.endswith("norm") else 2, "cycles": 1000, "instructions": 1500}
+        if cell.layer.endswith("act") and cell.phase == "forward":
+            cell.values["uncounted"] = 1
+            data.ops.append(OpRow(cell.layer, cell.phase, len(data.signatures), 1))
+    data.signatures.append(Signature("my.twist.default", {}, [], {"flops": None, "bytes": 0}))
+    data.signatures.append(Signature("triton_fused_gelu", {}, [], {"flops": 0, "bytes": 0}))
+    fused = ["h.0.mlp.act", "h.0.norm"]
+    data.timings.append(TimingRow(fused[0], "forward", len(data.signatures) - 1, 1, 1.0, 9.0, fused=fused))
+    return data
+
+
+def _hostile(step: int) -> ReportData:
+    data = transformer(1, ranks=2, step=step)
+    data.layers += [Layer(MARKUP, "", MARKUP), Layer(FORMULA, "", "__proto__")]
+    data.notes, data.sources, data.kernel_names, data.extra_metrics = [MARKUP], [MARKUP], [MARKUP], [MARKUP]
+    data.signatures.append(Signature(MARKUP, {MARKUP: MARKUP}, [], {"flops": 0, "bytes": 0}))
+    for name in (MARKUP, FORMULA):
+        data.cells.append(Cell(name, "forward", {"calls": 1, "ops": step, "host_us": 1.0, "device_us": 9e4, MARKUP: 1}))
+        data.ops.append(OpRow(name, "forward", len(data.signatures) - 1, step, 0))
+    data.ranks.blocks[0] = MARKUP
+    return data
+
+
+def _train(folder: Path) -> None:
+    """Two captures of a small model. The batch doubles between them, and the second waits for its data."""
+    import torch
+    from torch import nn
+
+    from trainer_plugins import LayerProfiler
+
+    class Block(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.up, self.act, self.down = nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32)
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return x + self.down(self.act(self.up(x)))
+
+    class Net(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.blocks, self.head = nn.Sequential(Block(), Block(), Block()), nn.Linear(32, 4)
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return self.head(self.blocks(x))
+
+    class Batches(torch.utils.data.Dataset):
+        def __len__(self) -> int:
+            return 12
+
+        def __getitem__(self, step: int) -> torch.Tensor:
+            time.sleep(0.1 * (step >= 6))
+            return torch.ones(16 if step >= 6 else 8, 32)
+
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with LayerProfiler(model, steps=[1, 7], log_dir=folder, strict=True) as profiler:
+        for batch in torch.utils.data.DataLoader(Batches(), batch_size=None):
+            with profiler.step():
+                model(batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
