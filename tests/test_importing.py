@@ -60,6 +60,7 @@ FORMS = {
     "old categories": lambda events: made_up.text(with_old_names(events)).encode(),
     "shuffled": lambda events: made_up.text(random.Random(0).sample(events, len(events))).encode(),
     "since 1970": lambda events: made_up.text([{**e, "ts": e["ts"] + 1682725898236567} for e in events]).encode(),
+    "numbers with a point": lambda events: json.dumps(json.loads(made_up.text(events), parse_int=float)).encode(),
     "times as text": lambda events: made_up.text([{**e, "ts": str(e["ts"])} for e in events]).encode(),
 }
 
@@ -151,6 +152,13 @@ def test_sequence_numbers_of_the_backward_thread_do_not_steal_the_main_threads_n
     ]
     times = own(load(events), "host_us")
     assert (times["A_0", "backward"], times["B_0", "backward"], times["B_0", "recompute"]) == (7, 11, 9)
+
+
+def test_node_whose_hook_ran_first_takes_its_number_from_its_own_event(load):
+    outer = event("cpu_op", made_up.NODE + "MmBackward0", 30, 50, AUTOGRAD)
+    inner = {**node("MmBackward0", 40, 45, 0), "name": "MmBackward0"}
+    report = load([module("A_0", 0, 10), op("aten::mm", 1, 9, sequence=0), outer, inner])
+    assert own(report, "host_us")["A_0", "backward"] == 20
 
 
 def test_backward_whose_forward_is_not_in_the_trace_is_unknown(load):

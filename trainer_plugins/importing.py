@@ -60,12 +60,14 @@ def import_traces(
     ranks, skipped = _Ranks(), []
     with _progress_bar(sys.stderr.isatty() if progress is None else progress) as bar:
         task, done = bar.add_task("", total=sum(file.size for file in files)), 0
+
+        def on_done(part: float) -> None:
+            bar.update(task, completed=done + part * file.size)
+
         for file in files:
             bar.update(task, description=printable(posixpath.basename(file.path)))
             try:
-                _import_file(
-                    file, ranks, lambda part, at=done, by=file.size: bar.update(task, completed=at + part * by)
-                )
+                _import_file(file, ranks, on_done)
             except NotATraceError as error:
                 if not file.found:
                     raise

@@ -31,7 +31,7 @@ def made_up(name, start, end, correlation, *children, thread=MAIN, kineto=False,
         "device_resource_id": SYSTEM_THREADS[thread] if on == CPU else 7,
         # Kineto's own events take the thread of their parent, or else the one that stopped the profiler.
         "start_thread_id": MAIN if kineto and not linked else thread,
-        "fwd_thread_id": MAIN if name.startswith(NODE_PREFIX) else 0,
+        "fwd_thread_id": MAIN if name.endswith("Backward0") else 0,
         "is_user_annotation": name.startswith(MARKER),
     }
     return SimpleNamespace(
@@ -69,7 +69,7 @@ def sweep_step(call="cudaLaunchKernel"):
     item = made_up("aten::_local_scalar_dense", 160, 198, 3, wait)
     backward_launch = launched(call, 430, 5, "gemm_t", 80, linked=7, thread=AUTOGRAD)
     backward = made_up("aten::mm", 420, 450, 7, backward_launch, thread=AUTOGRAD)
-    own = made_up("MmBackward0", 415, 490, 6, backward, thread=AUTOGRAD)
+    own = made_up("MmBackward0", 415, 490, 6, backward, thread=AUTOGRAD, sequence_number=0)
     node = made_up(f"{NODE_PREFIX}MmBackward0", 410, 500, 5, own, thread=AUTOGRAD, sequence_number=0)
     # A marker has a twin of the same name over its kernels. The tree nests by time whatever begins during it.
     twin = made_up(f"{MARKER}0", 405, 460, 1, node, kineto=True, on=CUDA)

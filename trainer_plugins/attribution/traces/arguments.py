@@ -5,6 +5,8 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
+import msgspec
+
 from trainer_plugins.attribution.events import Args, TensorArg, is_contiguous
 
 _DTYPES = {
@@ -41,7 +43,10 @@ def _dtype(name: str) -> str | None:
 
 
 def _sizes(value: Any) -> tuple[int, ...] | None:
-    return tuple(value) if isinstance(value, list) and all(type(size) is int for size in value) else None
+    try:
+        return msgspec.convert(value, tuple[int, ...], strict=False)
+    except msgspec.ValidationError:
+        return None
 
 
 def _tensor(dims: Any, dtype: str | None, strides: Any) -> TensorArg | None:

@@ -31,7 +31,7 @@ _DDP_BUCKET_COPY = "torch::distributed::reducer::"
 # Before torch 1.12 the categories were Operator, Runtime, Kernel, Memcpy and Memset.
 _HOST = ("cpu_op", "operator", "user_annotation", "python_function")
 _DEVICE = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset", "mtia_ccp_events")
-_OP = re.compile(r"\w+::\w+(\.\w+)?|(triton|cpp_fused)_\w*")
+_OP = re.compile(r"(?!FSDP::)\w+::\w+(\.\w+)?|(triton|cpp_fused)_\w*")
 _NODE = re.compile(r"\w+Backward\d*|torch::autograd::(AccumulateGrad|CopySlices|CopyBackwards|CppNode<.*)")
 _PYTHON_FRAME = re.compile(r"\.py\(\d+\): |^<built-in ")
 _OPTIMIZER_FRAME = re.compile(

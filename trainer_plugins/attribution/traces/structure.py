@@ -91,6 +91,19 @@ def forward_threads(table: Table) -> dict[int, int]:
     return {link: best[0][0] for link, best in leaders.items() if len(best) == 1 or best[0][1] > best[1][1]}
 
 
+def number_nodes(table: Table) -> None:
+    """If a hook runs an op before a node, as FSDP's does, only the node's own, inner event has its number."""
+    spans = table.spans
+    nodes = np.flatnonzero(_of_kind(table, NODE))
+    nodes = nodes[np.lexsort((spans["start"][nodes], spans["label"][nodes], spans["thread"][nodes]))]
+    unnumbered = np.flatnonzero(spans["sequence"][nodes[:-1]] < 0)
+    outer, inner = nodes[unnumbered], nodes[unnumbered + 1]
+    pairs = (spans["start"][inner] < spans["end"][outer]) & (spans["label"][inner] == spans["label"][outer])
+    pairs &= spans["thread"][inner] == spans["thread"][outer]
+    for column in ("sequence", "link"):
+        spans[column][outer[pairs]] = spans[column][inner[pairs]]
+
+
 def add_phases(table: Table, thread: int, stretches: list[Stretch]) -> None:
     """Add the spans that tell backward, recomputation and a closure's forward from the rest."""
     has_layers = _of_kind(table, LAYER).any()

@@ -21,6 +21,7 @@ from trainer_plugins.report.format import MEMORY_METRICS, MODEL, ROOTS, Context,
 
 _VERSIONS = {"cuda": "cuda_runtime_version", "hip": "hip_runtime_version"}
 _HELD_METRICS = [metric for metric in MEMORY_METRICS if metric != "at_peak_bytes"]
+_DEVICE_BEHIND = 1.05
 _RECORD_LAYERS = "Record with with_stack=True and with_modules=True"
 
 
@@ -60,6 +61,7 @@ def summarize(
     thread = structure.training_thread(table)
     if exported is None:
         draft.data.step, stretches = structure.find_steps(table, thread)
+        structure.number_nodes(table)
         structure.add_phases(table, thread, stretches)
         source = Replay(table, thread, stretches)
         log = totals.feed_in_pieces(thread, stretches, source.pieces(on_done), source.timeline())
@@ -140,6 +142,12 @@ def _explain_gaps(draft: Draft, table: Table, totals: Attribution, *, has_layers
         reason = "the trace has no shapes; record it with record_shapes=True"
         draft.leave_unmeasured(["flops", "bytes", "timed_flops", "timed_bytes", "uncounted"], reason)
         notes.append("The trace has no shapes, so FLOPs and bytes are not known. Record with record_shapes=True.")
+    data = draft.data
+    if data.device_time and data.step_us and data.device_time.busy_us > _DEVICE_BEHIND * data.step_us:
+        notes.append(
+            "The device worked for longer than the recorded steps lasted, as the host ran ahead of it. The step time "
+            "is the host's, so rates over the whole step, and MFU, are too high."
+        )
     if orphans := sum(row.kernels for (_, _, op, _), row in totals.rows.items() if op == NO_LAUNCH):
         notes.append(
             f"{orphans:,} kernels and copies have no launch in the trace, usually because they were queued before it "
