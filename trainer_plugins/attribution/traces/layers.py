@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trainer_plugins.attribution.events import LAYER, NODE, NOTE, SCOPE, Span
 from trainer_plugins.attribution.traces.labels import CHECKPOINT, RECOMPUTATION
-from trainer_plugins.report.format import FORWARD, MODEL, OUTSIDE, Layer
+from trainer_plugins.report.format import FORWARD, MODEL, OUTSIDE, ROOTS, Layer
 
 MAX_DEPTH = 100
 
@@ -75,7 +75,7 @@ class LayerNames:
     def _enter_module(self, span: Span, stack: list[_Open]) -> None:
         name = span.name
         class_name = name.rpartition("_")[0] if name.rpartition("_")[2].isdecimal() else name
-        if class_name in _WRAPPERS or len(stack) >= MAX_DEPTH:
+        if class_name in _WRAPPERS or name in ROOTS or len(stack) >= MAX_DEPTH:
             span.kind, span.layer, span.phase = (NOTE, None, None) if stack else (SCOPE, MODEL, FORWARD)
             return
         parent = MODEL if not stack or stack[-1].path == OUTSIDE else stack[-1].path
