@@ -19,6 +19,7 @@ from tests.views.made_up import transformer
 from tests.views.runs import FORMULA, HOSTILE_RUN, MARKUP, SLOW_RANK
 from trainer_plugins import load_reports
 from trainer_plugins.report import units
+from trainer_plugins.report.diff import diff
 from trainer_plugins.report.storage import write_report
 
 expect.set_options(timeout=60_000)
@@ -142,7 +143,8 @@ def test_memory_trends_and_comparison_show_the_reports(tab, logs):
         opened.press("Compare", role="tab")
         before, after = (units.flops(report.totals()["flops"]) for report in (first, last))
         expect(opened.find("[data-total=flops]")).to_have_text(f"FLOPs{before} → {after}+{before}+100%")
-        expect(opened.find(".compare tbody tr").first).to_contain_text("data")
+        changed = [row.layer or "(model)" for row in diff(first, last, fold=True).layers if row.status != "noise"]
+        expect(opened.find(".compare tbody .layer-name")).to_have_text(changed)
         opened.choose("Baseline", "gpu, step 5")
         expect(opened.find(".remarks")).to_contain_text("Layers added: blocks")
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import os
 import posixpath
 import re
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from html import escape
+from itertools import takewhile
 
 from trainer_plugins.report.glyphs import printable
 from trainer_plugins.report.report import Report
@@ -71,7 +71,8 @@ def _run_names(paths: list[str]) -> list[str]:
     """Only as much of each path as tells the runs apart: the file is for other people."""
     files = [path.partition("::")[0].replace("\\", "/") for path in paths]
     folders = [f"/{posixpath.dirname(file)}".removesuffix(f"/{FOLDER}").split("/") for file in files]
-    shared = len(os.path.commonprefix([folder[:-1] for folder in folders]))
+    levels = zip(*(folder[:-1] for folder in folders), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     return [printable("/".join(folder[shared:])) or "." for folder in folders]
 
 

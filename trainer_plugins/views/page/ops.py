@@ -5,8 +5,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from trainer_plugins.report import op_list, tables
+from trainer_plugins.report import tables
 from trainer_plugins.report.format import COUNTED_METRICS, HOST_METRICS, OpRow, ReportData, TimingRow
+from trainer_plugins.report.op_list import describe_call
 from trainer_plugins.report.report import Report
 from trainer_plugins.report.signatures import op_name, tensors
 from trainer_plugins.report.tables import Values
@@ -80,7 +81,7 @@ def ops_part(report: Report) -> dict[str, Any]:
         lines.time(timing)
     return {
         "metrics": [*COUNTED_METRICS, *HOST_METRICS, *_TIMES, *custom, "uncounted", "timed_calls"],
-        "calls": [op_list.describe_call(signature.inputs, signature.outputs) for signature in data.signatures],
+        "calls": [describe_call(signature.inputs, signature.outputs) for signature in data.signatures],
         "sources": data.sources,
         "kernel_names": data.kernel_names,
         "lines": list(lines.found.values()),

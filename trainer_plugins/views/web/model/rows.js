@@ -142,7 +142,7 @@ function opRows(request) {
 }
 
 /**
- * The rows to open first: the model, and from the costliest root down, the costliest child at each level.
+ * The rows to open first: from the model down, the costliest child at each level, and any slower than its copies.
  * @param {Capture} capture
  * @param {Row[]} roots
  * @param {string} metric
@@ -150,13 +150,13 @@ function opRows(request) {
 export function expensivePath(capture, roots, metric) {
   /** @param {Row} row */
   const cost = (row) => capture.sum(row.node?.members ?? [])(metric, null) ?? 0;
-  const keys = [];
-  for (let rows = roots.filter((row) => row.node && row.children.length); rows.length; ) {
-    const costliest = rows.reduce((best, row) => (cost(row) > cost(best) ? row : best));
-    keys.push(costliest.key);
-    rows = costliest.children;
-  }
-  return keys;
+  /** @type {(rows: Row[]) => string[]} */
+  const below = (rows) => {
+    const most = rows.reduce((largest, row) => Math.max(largest, cost(row)), 0);
+    const costliest = rows.find((row) => cost(row) === most);
+    return rows.filter((row) => row === costliest || row.node?.lag).flatMap((row) => [row.key, ...below(row.children)]);
+  };
+  return below(roots.filter((row) => row.node && row.children.length));
 }
 
 /**
