@@ -76,7 +76,7 @@ def _load_pairs(text: str) -> list[tuple[str, Any]]:
         return []
     if not isinstance(root, yaml.MappingNode):
         raise OptionError("Expected one option a line, such as `steps: [10, 500]`.")
-    return list(loader.construct_pairs(root, deep=True))  # type: ignore[no-untyped-call]
+    return list(loader.construct_pairs(root, deep=True))
 
 
 def _check_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from trainer_callbacks.guard import Guard, guard, unguard
 from trainer_plugins.options import MEANINGS, OptionError, Options, as_flag, check_options, parse_options
 
 try:
-    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+    from transformers import TrainerCallback, TrainerState, TrainingArguments
     from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, TensorBoardCallback
 except ModuleNotFoundError as error:
     raise ImportError("This needs transformers: pip install 'trainer-plugins[huggingface]'") from error
@@ -121,12 +121,14 @@ class LayerProfilerCallback(ProfilingCallback, TrainerCallback):
             writer.flush()
         state = copy.copy(trainer.state)
         state.global_step = step
-        integrations = tuple(kind for kind in INTEGRATION_TO_CALLBACK.values() if isinstance(kind, type))
+        integrations: tuple[type[TrainerCallback], ...] = tuple(
+            filter(inspect.isclass, INTEGRATION_TO_CALLBACK.values())
+        )
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, integrations) and not isinstance(
                 callback, (TensorBoardCallback, ProfilingCallback)
             ):
-                control: TrainerControl = copy.copy(trainer.control)
+                control = copy.copy(trainer.control)
                 callback.on_log(trainer.args, state, control, logs=dict(scalars), model=trainer.model)
         return bool(writers)
 
@@ -204,7 +206,7 @@ class LayerProfilerArguments:
         if self.profile_layers:
             parse_options(**options)
         if isinstance(self, TrainingArguments):
-            super().__post_init__()  # type: ignore[misc]
+            super().__post_init__()
             if self.profile_layers and _INTEGRATION not in (report_to := self.report_to or []):
                 self.report_to = [*report_to, _INTEGRATION]
 

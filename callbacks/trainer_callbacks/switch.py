@@ -13,7 +13,7 @@ VARIABLE = "PROFILE_LAYERS"
 
 def is_on() -> bool:
     """Whether the variable asks for profiling. A bad value does, and is refused when training starts."""
-    if not (text := os.environ.get(VARIABLE, "").strip()):
+    if (text := os.environ.get(VARIABLE, "").strip()).lower() in ("", "none"):
         return False
     from trainer_plugins.options import as_flag
 

@@ -245,7 +245,7 @@ def test_each_callback_needs_only_its_own_trainer_and_the_other_names_its_extra(
     # The trainer is imported first because torchmetrics, which Lightning needs, insists on what pip says is there.
     code = f"""
 import sys, {trainer}
-absent = {{"lightning", "pytorch_lightning", "transformers", "accelerate"}} - {{"{trainer}"}}
+absent = {{"lightning", "pytorch_lightning", "transformers"}} - {{"{trainer}"}}
 sys.modules.update(dict.fromkeys([*absent, *(name for name in sys.modules if name.split(".")[0] in absent)]))
 from trainer_callbacks.{module} import LayerProfilerCallback
 print(LayerProfilerCallback(steps="3").options.steps)

@@ -190,7 +190,7 @@ def test_the_variable_takes_a_flag_steps_pairs_a_mapping_or_a_file(text, meant, 
     assert switch.environment_options() == meant
 
 
-@pytest.mark.parametrize("text", ["", "0", "false", "OFF"])
+@pytest.mark.parametrize("text", ["", "0", "false", "OFF", "None"])
 def test_the_variable_can_be_off(text, monkeypatch):
     monkeypatch.setenv("PROFILE_LAYERS", text)
     assert switch.lightning_callbacks() == []

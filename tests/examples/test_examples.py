@@ -39,7 +39,7 @@ def python(script, *arguments):
     return load_reports(".")
 
 
-def shell(script, *arguments):
+def shell(*arguments):
     environment = os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "HF_HOME": os.path.abspath("hf"),
@@ -49,7 +49,7 @@ def shell(script, *arguments):
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    done = subprocess.run(["sh", script, *arguments], env=environment, capture_output=True, text=True)
+    done = subprocess.run(["sh", *arguments], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return load_reports(".")
 
@@ -128,6 +128,12 @@ def test_the_report_to_recipe():
 
 def test_the_environment_variable_recipe():
     assert windows(shell(SWITCHES / "environment.sh")) == [(2, 2), (10, 2)]
+
+
+def test_run_around_a_script_that_has_the_callback_captures_once():
+    command = 'trainer-plugins run --steps 4 -- python "$0" fit --config "$1"'
+    reports = shell("-c", command, SWITCHES / "lightning_cli.py", SWITCHES / "lightning_cli.yaml")
+    assert windows(reports) == [(4, 2)]
 
 
 def test_run_reaches_both_ranks_of_torchrun():
