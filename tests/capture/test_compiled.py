@@ -273,7 +273,7 @@ def test_a_compiled_llama_has_its_eager_flops_and_nearly_all_kernel_time_in_laye
     assert flops == {key: n for key, n in agreed_flops(expected).items() if key in flops or "rotary" not in key[0]}
     generated = [row for row in report.timings() if row["op"].startswith(("fused.", "template."))]
     assert generated
-    assert all(row["layer"].startswith("llama") for row in generated)
+    assert [row for row in generated if not row["layer"].startswith("llama")] == []
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device, for Triton")

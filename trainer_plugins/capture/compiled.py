@@ -70,7 +70,7 @@ class CompiledCode:
                 run = runs.pop()
                 hooks.safely(lambda _: self._run_ends(run))
 
-        private.hide_from_dynamo(run_graph.__code__, callees_too=True)
+        private.hide_from_dynamo(run_graph, callees_too=True)
         return run_graph
 
     def _run_ends(self, run: _Run) -> None:
@@ -204,4 +204,4 @@ def _kernels_match(spans: list[Span], launched: dict[int | None, str]) -> bool:
     return True
 
 
-private.hide_from_dynamo(CompiledCode._announced.__code__, callees_too=True)
+private.hide_from_dynamo(CompiledCode._announced, callees_too=True)

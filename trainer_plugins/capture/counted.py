@@ -30,6 +30,7 @@ class _Op:
 
     __slots__ = (
         "allocates",
+        "branches",
         "communicates",
         "composite",
         "foreign",
@@ -42,12 +43,13 @@ class _Op:
 
     def __init__(self, func: Any) -> None:
         self.func = func
-        higher_order = isinstance(func, private.HigherOrderOperator)
+        higher_order = private.is_higher_order(func)
         self.name = f"higher_order.{func.__name__}" if higher_order else str(func)
         self.is_work = not self.name.startswith(_NOT_WORK)
         self.communicates = is_communication_op(self.name)
         self.needs_requires_grad = needs_requires_grad(self.name)
         self.composite = not higher_order and private.is_composite(func)
+        self.branches = higher_order and func.__name__ in _BRANCHING
         self.foreign = not (higher_order or self.communicates or self.name.startswith("aten."))
         # Whether equal arguments can give outputs of different shapes.
         self.varies = higher_order or self.foreign or torch.Tag.dynamic_output_shape in func.tags
@@ -85,7 +87,7 @@ class _Mode(private.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, dispatch: Callable[..., Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.dispatch = dispatch
 
     @classmethod
@@ -102,7 +104,7 @@ class _Mode(private.TorchDispatchMode):
         return self.dispatch(func, types, args, kwargs or {})
 
 
-private.hide_from_dynamo(_Mode.__torch_dispatch__.__code__, callees_too=True)
+private.hide_from_dynamo(_Mode.__torch_dispatch__, callees_too=True)
 
 
 class CountedStep:
@@ -181,17 +183,18 @@ class CountedStep:
         try:
             if (op := self._ops.get(id(func))) is None:
                 op = self._ops[id(func)] = _Op(func)
-            if op.composite or type(func) is not _OVERLOAD:
+            if op.composite or op.branches:
                 run = self._opened(op, args)
             if run is None and op.is_work:
                 call, layer, phase, maker = self._before(op, args, kwargs)
             elif not op.is_work:
                 self._labels.follow(op.name, args)
+                run = func
         except Exception as error:
             tracker.fail(error)
             run = func
-        if run is not None or not op.is_work:
-            return (run or func)(*args, **kwargs)
+        if run is not None:
+            return run(*args, **kwargs)
         if call.needs_keys:
             with private.as_without_mode(func):
                 result = func(*args, **kwargs)
@@ -217,8 +220,6 @@ class CountedStep:
                     return private.call_composite(func, args, kwargs)
 
             return decompose
-        if not isinstance(func, private.HigherOrderOperator) or func.__name__ not in _BRANCHING:
-            return None
 
         def watched(branch: Callable[..., Any]) -> Callable[..., Any]:
             def run(*args: Any, **kwargs: Any) -> Any:
@@ -301,6 +302,3 @@ class CountedStep:
                 f"torch picks another formula for {', '.join(inexact)} while ops are counted, so the last bits of this "
                 "step may differ from a run without the profiler. Set count=False if you need exact bits."
             )
-
-
-_OVERLOAD = type(torch.ops.aten.mm.default)

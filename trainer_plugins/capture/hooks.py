@@ -120,7 +120,7 @@ def _scoped(
         _exit(key, None)
         return result
 
-    private.hide_from_dynamo(scoped.__code__, callees_too=False)
+    private.hide_from_dynamo(scoped, callees_too=False)
     return scoped
 
 
@@ -158,7 +158,7 @@ def _backward(run: Function) -> Function:
             _begin_backward(roots, len(args) > 2 and bool(args[2]), stack)
             return scoped(roots, *args, **kwargs)
 
-    private.hide_from_dynamo(backward.__code__, callees_too=False)
+    private.hide_from_dynamo(backward, callees_too=False)
     return backward
 
 
@@ -176,7 +176,7 @@ def _checkpoint_frame(initialise: Function) -> Function:
     def frame(self: Any, recompute: Function, *args: Any, **kwargs: Any) -> None:
         initialise(self, _recomputed(recompute), *args, **kwargs)
 
-    private.hide_from_dynamo(frame.__code__, callees_too=False)
+    private.hide_from_dynamo(frame, callees_too=False)
     return frame
 
 
@@ -187,7 +187,7 @@ def _reentrant_checkpoint(forward: Function) -> Function:
         ctx.run_function = _recomputed(function)
         return outputs
 
-    private.hide_from_dynamo(checkpointed.__code__, callees_too=False)
+    private.hide_from_dynamo(checkpointed, callees_too=False)
     return checkpointed
 
 
@@ -205,7 +205,7 @@ def _announced(function: Function, *, announce: Callable[..., Any]) -> Function:
             safely(lambda observer: announce(observer, *args[:1]))
         return function(*args, **kwargs)
 
-    private.hide_from_dynamo(announced.__code__, callees_too=False)
+    private.hide_from_dynamo(announced, callees_too=False)
     return announced
 
 
@@ -237,7 +237,7 @@ for _function in (
     *(_before_forward, _after_forward, _before_optimizer, _after_optimizer),
     *(_enter, _exit, safely, _begin_backward, _recomputed, private.has_others_global_hooks),
 ):
-    private.hide_from_dynamo(_function.__code__, callees_too=True)
+    private.hide_from_dynamo(_function, callees_too=True)
 
 
 def install(observer: Observer, watches: Sequence[Watch], undo: ExitStack) -> None:

@@ -38,7 +38,8 @@ Path = tuple[str, ...]
 Origin = tuple[Path, bool, float, sources.Source | None]
 """A path, whether a checkpoint recomputes it, its share of the kernel, and its line."""
 
-_FORMAT = "1"
+# Part of the cache key: raise it when the lines that are written change.
+_FORMAT = "4"
 _STACKS = ("nn_module_stack", "fwd_nn_module_stack")
 _WRAPPERS = (PythonWrapperCodegen, SubgraphPythonWrapperCodegen)
 _TRACE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
@@ -53,16 +54,20 @@ def compiled_frame() -> FrameType | None:
     return frame
 
 
-def _stack(node: Any) -> dict[str, Any]:
-    return next((stack for key in _STACKS if (stack := node.meta.get(key))), {})
+def _origin(node: Any) -> dict[str, Any]:
+    """What a node remembers of its code. As in eager code, adding a gradient belongs to the layer that made it."""
+    while node.meta.get("is_gradient_acc") and not any(map(node.meta.get, _STACKS)) and node.all_input_nodes:
+        node = node.all_input_nodes[-1]
+    return {key: node.meta[key] for key in (*_STACKS, "stack_trace") if node.meta.get(key)}
 
 
 def _path(node: Any) -> Path:
-    return tuple(path for path, _ in _stack(node).values())
+    stack: dict[str, Any] = next(filter(None, map(_origin(node).get, _STACKS)), {})
+    return tuple(path for path, _ in stack.values())
 
 
 def _line(node: Any) -> sources.Source | None:
-    lines = _TRACE_LINE.findall(node.meta.get("stack_trace") or "")
+    lines = _TRACE_LINE.findall(_origin(node).get("stack_trace", ""))
     return next(((file, int(line)) for file, line in reversed(lines) if sources.is_users(file)), None)
 
 
@@ -84,6 +89,8 @@ def _elements(node: Any) -> int:
 def _origins(nodes: Iterable[Any]) -> tuple[Origin, ...]:
     """Split a kernel between layers by the elements that each layer's ops in it touch."""
     nodes = [node for node in nodes if node.op == "call_function"]
+    # A node that a compiler pass made may have no origin at all, which is not to say that the root wrote it.
+    nodes = [node for node in nodes if _origin(node)] or nodes
     sizes = [_elements(node) for node in nodes]
     weights: Counter[tuple[Path, bool]] = Counter()
     lines = {}
@@ -178,15 +185,15 @@ def _keep_matmul_owner(replace: Function) -> Function:
 
     @wraps(replace)
     def replace_with_graph(match: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        owners = {_path(node): dict(node.meta) for node in match.nodes if _is_matmul(node.target)}
-        before = set(graph.nodes) if len(owners) == 1 else None
+        owners = {_path(node): _origin(node) for node in match.nodes if _is_matmul(node.target)}
+        before = set(graph.nodes) if len(owners) == 1 else set()
         result = replace(match, graph, *args, **kwargs)
-        for node in graph.nodes if before is not None else ():
+        for node in graph.nodes if before else ():
             if node not in before and _is_matmul(node.target):
                 (meta,) = owners.values()
                 for key in (*_STACKS, "stack_trace"):
                     node.meta.pop(key, None)
-                    node.meta.update({key: meta[key]} if key in meta else {})
+                node.meta.update(meta)
         return result
 
     return replace_with_graph

@@ -129,4 +129,4 @@ class StorageWatch:
         self.live.clear()
 
 
-private.hide_from_dynamo(StorageWatch._died.__code__, callees_too=True)
+private.hide_from_dynamo(StorageWatch._died, callees_too=True)

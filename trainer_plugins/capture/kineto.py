@@ -200,7 +200,7 @@ class Reader:
             name, correlation = event.name(), event.correlation_id()
             if name.startswith("["):  # an allocation, or one that failed
                 continue
-            if event.device_type() != torch.autograd.DeviceType.CPU:
+            if event.device_type() != private.HOST:
                 if not event.is_user_annotation():
                     stream, index = event.device_resource_id(), event.device_index()
                     work = DeviceWork(name, event.start_ns(), event.end_ns(), correlation, stream, index)

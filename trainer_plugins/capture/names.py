@@ -6,6 +6,7 @@ from itertools import takewhile
 from operator import eq
 
 from torch import nn
+from torch.fx import GraphModule
 
 from trainer_plugins.report.format import MODEL, Layer
 
@@ -69,6 +70,8 @@ class LayerNames:
         if names is None:
             if (inner := wrapped_by(module)) is not None:
                 return self.name_of(inner, caller)
+            if isinstance(module, GraphModule):  # How a backend other than Inductor runs the caller's own code.
+                return caller
             kind = type_name(module)
             name = child_name(caller, f"<{kind}>")
             self.layers.setdefault(name, Layer(name, caller, kind))

@@ -48,8 +48,8 @@ class ThreadNodes:
     def stamp(self) -> None:
         """Mark the nodes of the last op's outputs, which autograd attaches only after the op has left the mode."""
         for reference, maker in self.unstamped:
-            if (tensor := reference()) is not None and tensor.grad_fn is not None:
-                tensor.grad_fn.metadata[_STAMP] = maker
+            if (node := getattr(reference(), "grad_fn", None)) is not None:
+                node.metadata[_STAMP] = maker
         self.unstamped.clear()
 
 

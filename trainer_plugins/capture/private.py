@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import torch
@@ -53,8 +52,8 @@ StopRecomputation: type[Exception] = checkpointing._StopRecomputationError
 def clipping_places() -> list[Place]:
     """The cells that hold the bodies of the clipping functions. Wrapping these reaches callers who imported them."""
     names = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_")
-    functions = [getattr(torch.nn.utils, name, None) for name in names]
-    return [(cells[0], "cell_contents") for f in functions if len(cells := getattr(f, "__closure__", None) or ()) == 1]
+    closures: list[Any] = [getattr(getattr(torch.nn.utils, name, None), "__closure__", None) for name in names]
+    return [(cells[0], "cell_contents") for cells in closures if cells and len(cells) == 1]
 
 
 def overflow_flags(scaler: Any) -> list[torch.Tensor]:
@@ -92,11 +91,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
 # Dynamo
 
 
-def hide_from_dynamo(code: CodeType, *, callees_too: bool) -> None:
+def hide_from_dynamo(function: Callable[..., Any], *, callees_too: bool) -> None:
     """Keep Dynamo from compiling a function as a frame of its own. `torch.compiler.disable` would break graphs."""
     frames = _C._dynamo.eval_frame
     callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
 
 
 def watch_compiles(started: Callable[[Any], None], ended: Callable[[Any], None]) -> Callable[[], None]:
@@ -120,16 +119,16 @@ def watch_compiles(started: Callable[[Any], None], ended: Callable[[Any], None])
 _KEYS = _C.DispatchKey
 _AUTOCAST_KEYS = (_KEYS.AutocastCPU, _KEYS.AutocastCUDA)
 _FAKE = _C._TorchDispatchModeKey.FAKE
-HigherOrderOperator: type = torch._ops.HigherOrderOperator
+
+
+def is_higher_order(op: object) -> bool:
+    """Whether an op takes functions as arguments, as `torch.cond` does. Such an op has no schema."""
+    return isinstance(op, torch._ops.HigherOrderOperator)
 
 
 def active_fake_mode() -> object | None:
     mode: object | None = _C._get_dispatch_mode(_FAKE)
     return mode
-
-
-def is_fake(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def dispatches_itself(kind: Any) -> bool:
@@ -239,6 +238,7 @@ record_ops: Callable[[bool], None] = _C._autograd._enable_record_function
 _PROFILER = _C._profiler
 _ERRORS_ONLY = 2
 TensorMetadata: type = _PROFILER._TensorMetadata
+HOST: Any = _C._autograd.DeviceType.CPU
 KINETO_EVENT: Any = _PROFILER._EventType.Kineto
 NODE_SCOPE: Any = _PROFILER.RecordScope.BACKWARD_FUNCTION
 USER_SCOPE: Any = _PROFILER.RecordScope.USER_SCOPE

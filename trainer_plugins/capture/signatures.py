@@ -85,7 +85,7 @@ def has_complex(keys: Iterable[Any]) -> bool:
 
 def named_inputs(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_cpu: bool) -> dict[str, Any]:
     """Argument keys by schema name, with defaults filled in."""
-    if isinstance(op, private.HigherOrderOperator):
+    if private.is_higher_order(op):
         names = ["query", "key", "value"] if "flex_attention" in op.__name__ else []
         names += [f"arg{index}" for index in range(len(names), len(args))]
         return {name: describe(key, on_cpu) for name, key in (dict(zip(names, args, strict=False)) | kwargs).items()}
