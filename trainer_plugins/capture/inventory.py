@@ -107,25 +107,27 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from _tensors_in(item)
 
 
+class _Reference(weakref.ref[torch.UntypedStorage]):
+    __slots__ = ("address",)
+    address: int
+
+
 class StorageWatch:
     """Tells when storages die, without keeping them alive."""
 
     def __init__(self, freed: Callable[[int], None]) -> None:
-        self.live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._addresses: dict[int, int] = {}
+        self.live: dict[int, _Reference] = {}
         self._freed = freed
 
     def add(self, storage: torch.UntypedStorage, address: int) -> None:
-        reference = self.live[address] = weakref.ref(storage, self._died)
-        self._addresses[id(reference)] = address
+        reference = self.live[address] = _Reference(storage, self._died)
+        reference.address = address
 
-    def _died(self, reference: object) -> None:
-        if (address := self._addresses.pop(id(reference), None)) is not None:
-            self.live.pop(address, None)
-            self._freed(address)
+    def _died(self, reference: _Reference) -> None:
+        if self.live.pop(reference.address, None) is not None:
+            self._freed(reference.address)
 
     def clear(self) -> None:
-        self._addresses.clear()
         self.live.clear()
 
 

@@ -9,6 +9,7 @@ import torch
 
 from trainer_plugins.capture import private
 from trainer_plugins.capture.sources import Source
+from trainer_plugins.capture.tracker import Scope
 from trainer_plugins.report.format import UNKNOWN
 
 Maker = tuple[str, Source | None]
@@ -32,9 +33,10 @@ def walk_graph(roots: Iterable[Any]) -> Iterator[Any]:
 class ThreadNodes:
     """One thread's nodes. Every node numbered below `next` has its maker, if it was made in this step."""
 
-    __slots__ = ("makers", "next", "previous", "unstamped")
+    __slots__ = ("makers", "next", "previous", "stack", "unstamped")
 
-    def __init__(self) -> None:
+    def __init__(self, stack: list[Scope]) -> None:
+        self.stack = stack
         self.next = private.next_sequence()
         self.makers: dict[int, Maker] = {}
         self.previous = _NOBODY
@@ -44,6 +46,20 @@ class ThreadNodes:
         for sequence in range(self.next, upto):
             self.makers[sequence] = maker
         self.next = upto
+
+    def before_op(self, maker: Maker) -> Maker:
+        """Off the training thread only."""
+        self.stamp()
+        if not self.makers and torch.is_grad_enabled():
+            # A thread's first op has used its number before we first see the thread.
+            self.makers[self.next - 1] = maker
+        return maker
+
+    def after_op(self, result: object, maker: Maker) -> None:
+        """Off the training thread only."""
+        if torch.is_grad_enabled():
+            outputs = result if isinstance(result, tuple | list) else (result,)
+            self.unstamped += [(weakref.ref(output), maker) for output in outputs if isinstance(output, torch.Tensor)]
 
     def stamp(self) -> None:
         """Mark the nodes of the last op's outputs, which autograd attaches only after the op has left the mode."""
@@ -56,17 +72,11 @@ class ThreadNodes:
 class NodeMakers:
     """Sequence numbers are per thread, so a node that was made off the training thread also carries a stamp."""
 
-    def __init__(self) -> None:
-        self.main = ThreadNodes()
+    def __init__(self, stack: list[Scope]) -> None:
+        self.main = ThreadNodes(stack)
         self.threads = {get_ident(): self.main}
         self.roots: list[Iterable[Any]] = []
         self._producers: dict[int, Maker] | None = None
-
-    def here(self) -> ThreadNodes:
-        thread = get_ident()
-        if (nodes := self.threads.get(thread)) is None:
-            nodes = self.threads[thread] = ThreadNodes()
-        return nodes
 
     def begin_backward(self, roots: Iterable[Any]) -> None:
         self.roots.append(roots)
@@ -81,14 +91,15 @@ class NodeMakers:
     def maker_of(self, node: Any, here: ThreadNodes) -> Maker:
         if type(node) is private.AccumulateGrad:
             return self._producer_of(node, here)
-        maker = here.previous = self._look_up(node, here)
+        if len(self.threads) == 1:
+            maker = here.previous = here.makers.get(private.node_sequence(node), _NOBODY)
+        else:
+            maker = here.previous = self._look_up(node, here)
         return maker
 
     def _look_up(self, node: Any, here: ThreadNodes) -> Maker:
         sequence = private.node_sequence(node)
-        if len(self.threads) == 1:
-            return here.makers.get(sequence, _NOBODY)
-        if (stamped := node.metadata.get(_STAMP)) is not None:
+        if len(self.threads) > 1 and (stamped := node.metadata.get(_STAMP)) is not None:
             return stamped  # type: ignore[no-any-return]
         # A pass inside a pass, as in reentrant checkpointing, runs the nodes that its own thread has just made.
         if len(self.roots) > 1 and sequence in here.makers:

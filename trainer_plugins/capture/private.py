@@ -8,6 +8,8 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from operator import attrgetter, methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +36,7 @@ AccumulateGrad: type = _C._functions.AccumulateGrad
 NO_GRAPH_TASK = -1
 
 
-def node_sequence(node: Any) -> int:
-    return int(node._sequence_nr())
+node_sequence: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 
 # Functions that a capture wraps while it is open
@@ -126,9 +127,12 @@ def is_higher_order(op: object) -> bool:
     return isinstance(op, torch._ops.HigherOrderOperator)
 
 
-def active_fake_mode() -> object | None:
-    mode: object | None = _C._get_dispatch_mode(_FAKE)
-    return mode
+active_fake_mode: Callable[[], object | None] = partial(_C._get_dispatch_mode, _FAKE)
+
+
+def without_wrapper(op: Any) -> Any:
+    """The C++ function that calling an operator goes to."""
+    return op._op
 
 
 def dispatches_itself(kind: Any) -> bool:
@@ -206,9 +210,8 @@ def as_without_mode(op: Any) -> Iterator[None]:
 # Tensors
 
 
-def storage_key(storage: torch.UntypedStorage) -> int:
-    """Tells storages apart, also those on the meta device, which have no address."""
-    return int(storage._cdata)
+# Tells storages apart, also those on the meta device, which have no address.
+storage_key: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 
 
 def local_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trainer_plugins.attribution.events import is_contiguous
 from trainer_plugins.capture import private
@@ -16,9 +17,12 @@ def keys_of(values: Iterable[Any]) -> tuple[Hashable, ...]:
     """Keys hold no tensor. A dense tensor's starts with its `torch.Size`, any other compound key with a type."""
     keys: list[Hashable] = []
     for value in values:
-        if type(value) in _SCALARS:
+        kind = type(value)
+        if kind in _SCALARS:
             keys.append(value)
-        elif isinstance(value, torch.Tensor):
+        elif kind is list and _SCALARS.issuperset(map(type, value)):
+            keys.append((list, *value))
+        elif isinstance(value, Tensor):
             if value.layout is _STRIDED and not value.is_nested:
                 keys.append((value.shape, value.dtype, value.stride(), value.is_cpu))
             else:

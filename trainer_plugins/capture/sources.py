@@ -2,7 +2,7 @@
 
 import os
 import sys
-from functools import cache
+from functools import lru_cache
 from pathlib import PurePath
 from types import FrameType
 
@@ -31,7 +31,6 @@ def running_line() -> Source | None:
     return None
 
 
-@cache
 def _short(file: str, directory: str) -> str:
     path = PurePath(file)
     for index, part in reversed(list(enumerate(path.parts))):
@@ -40,6 +39,7 @@ def _short(file: str, directory: str) -> str:
     return path.relative_to(directory).as_posix() if path.is_relative_to(directory) else file
 
 
+@lru_cache(maxsize=4096)
 def label(source: Source, directory: str) -> str:
     """`file:line`, relative to the installed packages or to `directory` where the file is in either."""
     return f"{_short(source[0], directory)}:{source[1]}"

@@ -40,12 +40,10 @@ class StorageLog:
                 self._existing[-key % 2**63 if key in self._made or key in self._existing else key] = block
 
     def add(self, result: Any, owner: Owner, position: int) -> None:
-        if isinstance(result, tuple | list):
-            for item in result:
+        if not isinstance(result, torch.Tensor):
+            for item in result if isinstance(result, tuple | list) else ():
                 self.add(item, owner, position)
-        elif isinstance(result, torch.Tensor) and result.device == self._device:
-            if result.layout is not torch.strided or result.is_nested:
-                return
+        elif result.layout is torch.strided and result.device == self._device:
             storage = result.untyped_storage()
             key = private.storage_key(storage)
             if key not in self._watch.live and (size := storage.nbytes()):
