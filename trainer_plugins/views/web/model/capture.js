@@ -134,6 +134,8 @@ export class Capture {
       const [top, bottom] = [this.read(sum, rate[0], part), this.read(sum, rate[1], part)];
       if (top.value === null) return top;
       if (bottom.value === null) return bottom;
+      // Ops of unknown traffic, such as fused kernels, add nothing to the bytes.
+      if (metric === "bytes_per_s" && !top.value) return missing("No op here is known to move any bytes.");
       return bottom.value ? { ...top, value: (top.value / bottom.value) * rate[2] } : missing("It took no time.");
     }
     const { unmeasured } = this.summary;

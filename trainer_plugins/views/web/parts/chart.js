@@ -4,6 +4,8 @@ import { colourOf } from "./figures.js";
 
 /** @import { Scene } from "../types.js" */
 
+const SETTLE_MS = 60;
+
 /** @type {Promise<any> | undefined} */
 let plotly;
 
@@ -81,6 +83,8 @@ export class Chart {
   async draw(scene, traces, layout, click) {
     const turn = ++this.#draws;
     const Plotly = await loadPlotly(scene);
+    // While a key is held down, the table moves on and only the last chart is drawn.
+    if (this.#listening) await new Promise((settled) => setTimeout(settled, SETTLE_MS));
     if (turn !== this.#draws) return;
     const { element } = this;
     const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: themed("--text") };

@@ -11,7 +11,7 @@ import { Chart, plain, themed } from "./chart.js";
 
 const LEVEL_HEIGHT = 24;
 const FEWEST_LEVELS = 4;
-const LETTER_WIDTH = 6.4;
+const LETTER_WIDTH = 6.2;
 
 /**
  * The first text that fits, or else a part of the last. Plotly would hide a label that is too long.
@@ -19,7 +19,7 @@ const LETTER_WIDTH = 6.4;
  * @param {number} pixels
  */
 function fitting(texts, pixels) {
-  const room = Math.floor((pixels - 4) / LETTER_WIDTH);
+  const room = Math.floor((pixels - 7) / LETTER_WIDTH);
   const name = texts[texts.length - 1];
   // The end of a dotted or numbered name is what tells it from its neighbours.
   const cut = /\.|\d$/.test(name) ? `…${name.slice(2 - room)}` : `${name.slice(0, room - 1)}…`;

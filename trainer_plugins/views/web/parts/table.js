@@ -44,7 +44,13 @@ export class Table {
   /** @type {string | null} */
   #cursor = null;
   #updates = 0;
-  #changed = { roots: changeDetector(), shape: changeDetector(), selection: changeDetector(), range: changeDetector() };
+  #changed = {
+    roots: changeDetector(),
+    shape: changeDetector(),
+    selection: changeDetector(),
+    listed: changeDetector(),
+    range: changeDetector(),
+  };
 
   /** @param {Scene} scene */
   constructor(scene) {
@@ -81,9 +87,13 @@ export class Table {
       this.#opened = new Map(path.map((key) => [key, true]));
     }
     const moved = this.#changed.selection(state.layer, state.repeats);
-    if (moved || reshaped || scene.reveal) this.#openToSelection();
-    this.#drawHead();
-    this.#list();
+    const unfolded = (moved || reshaped || scene.reveal) && this.#openToSelection();
+    // Listing thousands of rows again would make the arrow keys lag.
+    if (this.#changed.listed(this.#roots, columns[0].id, state.sort) || reshaped || unfolded) {
+      this.#drawHead();
+      this.#list();
+    }
+    this.#draw();
     if (scene.reveal) this.#scrollToCursor();
   }
 
@@ -99,14 +109,17 @@ export class Table {
     return row.children.length > 0 && (this.#opened.get(row.key) ?? searchText(this.#scene.state.search) !== "");
   }
 
+  /** Moves the cursor to the selected layer, and says whether any row had to open for that. */
   #openToSelection() {
     // A layer is listed under each of its ops, and the cursor stays on the one that the user chose.
     const path =
       pathTo(this.#roots, (row) => row.key === this.#cursor && this.#isSelected(row)) ??
       pathTo(this.#roots, (row) => this.#isSelected(row));
-    if (!path) return;
-    for (const row of path.slice(0, -1)) this.#opened.set(row.key, true);
+    if (!path) return false;
+    const closed = path.slice(0, -1).filter((row) => !this.#isOpen(row));
+    for (const row of closed) this.#opened.set(row.key, true);
     this.#cursor = path[path.length - 1].key;
+    return closed.length > 0;
   }
 
   get #order() {
@@ -170,7 +183,7 @@ export class Table {
     const end = Math.max(0, above) + Math.ceil(innerHeight / ROW_HEIGHT) + 2 * SPARE_ROWS;
     const { scrollWidth, scrollLeft, clientWidth } = this.#body;
     this.element.classList.toggle("cut-off", scrollWidth - scrollLeft - clientWidth > 4);
-    if (!this.#changed.range(this.#lines, this.#cursor, first, end)) return;
+    if (!this.#changed.range(this.#lines, this.#cursor, this.#scene.state.layer, first, end)) return;
     const rows = this.#lines.slice(first, end).map((line, at) => this.#row(line, first + at));
     this.#rows.style.paddingTop = `${Math.min(first, this.#lines.length) * ROW_HEIGHT}px`;
     fill(this.#rows, this.#lines.length ? rows : h("p", { class: "no-rows" }, "No layer, class or op matches."));
