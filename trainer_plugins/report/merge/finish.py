@@ -24,7 +24,7 @@ from trainer_plugins.report.format import (
 from trainer_plugins.report.layer_order import depth_first
 from trainer_plugins.report.merge import detail
 from trainer_plugins.report.merge.rank_set import RankSet, in_order
-from trainer_plugins.report.merge.summary import COLLECTIVE_COLUMNS, RankRecord, Summary
+from trainer_plugins.report.merge.summary import COLLECTIVE_COLUMNS, TICKS_PER_US, RankRecord, Summary
 from trainer_plugins.report.merge.table import Array, widened
 from trainer_plugins.report.rank_format import CollectiveStat, Ranks, RankStat, RankSummary
 from trainer_plugins.report.ranks import SELF, compared_columns
@@ -232,7 +232,9 @@ class _Job:
         steps = self.summary.steps
         positions = [steps.columns.index(str(position)) for position in range(data.timed_steps)]
         timed = max(1, len(self._measuring(tables.time_metric(data))))
-        times = dict(zip(steps.rows, (steps.total()[:, positions] / timed).round(1).tolist(), strict=True))
+        times = dict(
+            zip(steps.rows, (steps.total()[:, positions] / timed / TICKS_PER_US).round(1).tolist(), strict=True)
+        )
         for owner, row in zip(self.owners, means.tolist(), strict=True):
             if owner not in times:
                 continue
@@ -276,10 +278,10 @@ class _Job:
         return stats
 
 
-def _lagging(data: ReportData, stats: Iterable[RankStat]) -> set[Owner]:
+def _lagging(data: ReportData, stats: Iterable[RankStat]) -> dict[Owner, int]:
     metric, least = SELF + tables.time_metric(data), _LAG_SHARE * (data.step_us or 0)
     return {
-        (stat.layer, stat.phase)
+        (stat.layer, stat.phase): stat.max_rank
         for stat in stats
         if stat.metric == metric and stat.phase != COMMUNICATION
         if stat.max >= _LAG_RATIO * stat.mean and stat.max - stat.mean >= least

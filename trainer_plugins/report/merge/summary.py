@@ -21,6 +21,8 @@ from trainer_plugins.report.rank_format import RankSummary
 from trainer_plugins.report.ranks import compared_columns
 
 COLLECTIVE_COLUMNS = ("calls", "bytes", "wait_us")
+# Reports keep a tenth of a microsecond of each step's times, and whole numbers travel in a third of the space.
+TICKS_PER_US = 10
 
 
 class RankRecord(Struct, array_like=True):
@@ -82,7 +84,10 @@ def summarise(data: ReportData) -> Summary:
     columns = compared_columns(data)
     rows = {(row["layer"], row["phase"]): row for row in tables.layer_rows(data)}
     positions = [str(position) for position in range(data.timed_steps)]
-    steps = {(cell.layer, cell.phase): dict(zip(positions, cell.steps_us, strict=False)) for cell in data.cells}
+    steps = {
+        (cell.layer, cell.phase): {str(step): round(time * TICKS_PER_US) for step, time in enumerate(cell.steps_us)}
+        for cell in data.cells
+    }
     collectives = {(stat.layer, stat.collective): asdict(stat) for stat in local_collectives(data)}
     cells = table_of(rows, columns, rank)
     gaps = {(*cells.rows[row], cells.columns[column]) for row, column in np.argwhere(cells.count == 0)}
@@ -137,7 +142,7 @@ def _unpack_array(_: type, packed: Any) -> Array:
 
 def encode(summary: Summary) -> bytes:
     summary = replace(summary, detail=details.pruned(summary.detail))
-    return zlib.compress(msgpack.encode(summary, enc_hook=_pack_array), level=3)
+    return zlib.compress(msgpack.encode(summary, enc_hook=_pack_array))
 
 
 def decode(payload: bytes) -> Summary:

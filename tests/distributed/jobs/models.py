@@ -1,11 +1,10 @@
 """A small model with a delay that can be planted in one layer, and the ways to spread it over two ranks."""
 
+import hashlib
 import time
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -47,6 +46,7 @@ class Block(nn.Module):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
+        torch.manual_seed(0)
         self.blocks = nn.ModuleDict({str(index): Block() for index in range(BLOCKS)})
         self.drop, self.head = nn.Dropout(0.1), nn.Linear(WIDTH, 2)
 
@@ -56,28 +56,28 @@ class Net(nn.Module):
         return x if self.head is None else self.head(self.drop(x))
 
 
-def mesh():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
+def samples():
+    """Six batches for each of two ranks."""
+    return torch.randn(12 * BATCH, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
-def ddp(model):
+def ddp(model, device_mesh):
     return nn.parallel.DistributedDataParallel(model)
 
 
-def fsdp2(model, device_mesh=None):
-    device_mesh = device_mesh or mesh()
+def fsdp2(model, device_mesh):
     for block in model.blocks.values():
         fully_shard(block, mesh=device_mesh)
     return fully_shard(model, mesh=device_mesh)
 
 
-def tensor_parallel(model):
+def tensor_parallel(model, device_mesh):
     for block in model.blocks.values():
-        parallelize_module(block, mesh(), {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        parallelize_module(block, device_mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
     return model
 
 
 def weights(model):
-    """This rank's parameters, as bytes."""
+    """This rank's parameters, hashed."""
     shards = (value.to_local() if hasattr(value, "to_local") else value for value in model.parameters())
-    return b"".join(shard.detach().numpy().tobytes() for shard in shards)
+    return hashlib.sha256(b"".join(shard.detach().numpy().tobytes() for shard in shards)).hexdigest()
