@@ -33,7 +33,7 @@ def installed():
         "module hooks": module._global_forward_pre_hooks
         or module._global_forward_hooks
         or module._global_forward_hooks_always_called,
-        "optimizer hooks": _global_optimizer_pre_hooks or _global_optimizer_post_hooks,
+        "optimizer hooks": [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()],
         "dispatch mode": torch._C._len_torch_dispatch_stack(),
         "profiler": torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled,
         "compile callbacks": dynamo and any(map(_is_ours, dynamo.callback_handler.start_callbacks)),

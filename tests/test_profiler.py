@@ -146,7 +146,7 @@ def test_profile_calls_the_step_window_plus_one_times():
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(TypeError, match="must be a torch.nn.Module, not str"):
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, not str"):
         LayerProfiler("model")
     with pytest.raises(ValueError, match="takes no steps"):
         profile(nn.Module(), print, steps=[3])
@@ -192,3 +192,17 @@ print("trained")
 def test_a_process_exits_cleanly(before, complaints):
     done = subprocess.run([sys.executable, "-c", SCRIPT.format(before=before)], capture_output=True, text=True)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (0, "trained\n", complaints)
+
+
+def test_an_optimizer_gets_its_own_argument_and_can_read_what_a_closure_leaves():
+    class Reading(torch.optim.SGD):
+        def step(self, argument):
+            seen.append(argument if argument is model else (argument(), argument.loss)[1])
+
+    def closure():
+        closure.loss = len(seen)
+
+    model, seen = nn.Linear(2, 2), []
+    optimizer = Reading(model.parameters())
+    profile(model, lambda: (optimizer.step(model), optimizer.step(closure)), window=1, strict=True)
+    assert seen == [model, 1, model, 3]

@@ -14,7 +14,8 @@ class StepCounter:
 
     A step ends with the batch that moves `global_step`. Under manual optimisation, an optimizer that is stepped
     without Lightning's wrapper never moves it. Such a step is seen by the version counters of a few parameters,
-    which needs no hook, and failing that it is ended after `MAX_MANUAL_BATCHES`.
+    which needs no hook, and failing that it is ended after `MAX_MANUAL_BATCHES`. A fused optimizer leaves those
+    counters alone. Its first step shows by the state that it makes, and the others are taken to be as long.
     """
 
     def __init__(self, trainer: Any) -> None:
@@ -23,6 +24,7 @@ class StepCounter:
         self._unwrapped = False
         self._in_batch = False
         self._batches = 0
+        self._longest_step = MAX_MANUAL_BATCHES
         self._global_step = 0
         self._parameters: list[Any] | None = None
         self._version = 0
@@ -57,10 +59,14 @@ class StepCounter:
         if self._trainer.global_step == self._global_step:
             if not self._manual:
                 return
-            if self._weights_version() == self._version:
-                if self._batches < MAX_MANUAL_BATCHES:
-                    return
-                profiler.note(f"No optimizer step was seen in {MAX_MANUAL_BATCHES} batches, so they count as one step.")
+            # Once `global_step` has moved it can be trusted, and a forward that writes to a weight is no step.
+            if not self._global_step and self._weights_version() != self._version:
+                if any(optimizer.defaults.get("fused") for optimizer in self._trainer.optimizers):
+                    self._longest_step = self._batches
+            elif self._batches < self._longest_step:
+                return
+            else:
+                profiler.note(f"No optimizer step could be seen, so a step is taken to end at batch {self._batches}.")
             self._unwrapped = True
         profiler.end_step(self._batches)
 
@@ -88,4 +94,5 @@ class StepCounter:
             for optimizer in self._trainer.optimizers:
                 trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
                 self._parameters += trained[:: -(len(trained) // _SAMPLED_PARAMETERS + 1)]
-        return sum(parameter._version for parameter in self._parameters)
+        versions = sum(parameter._version for parameter in self._parameters)
+        return int(versions) + sum(len(optimizer.state) for optimizer in self._trainer.optimizers)

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import time
 from functools import partial
 
@@ -9,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 
 from tests.callbacks.runs import (
+    BATCH,
     FIRST_FLOPS,
     SECOND_FLOPS,
     Module,
@@ -78,11 +81,55 @@ def test_raw_optimizers_which_never_move_global_step_are_followed_by_batch(tmp_p
     assert any("numbered by batch" in note for note in reports[1].notes)
 
 
+def test_a_raw_fused_optimizer_which_leaves_versions_alone_is_followed_too(tmp_path):
+    model = Manual(accumulate=2, wrapped=False)
+    model.configure_optimizers = lambda: [
+        torch.optim.AdamW(each.parameters(), fused=True) for each in model.children() if list(each.parameters())
+    ]
+    (report,) = fit(tmp_path, model, options={"steps": [4], "window": 1}, data=loader(12), **MANUAL)
+    assert (report.step, report.timed_steps, report.context.micro_batches) == (4, 1, 2)
+
+
+def test_a_forward_that_writes_to_a_weight_does_not_end_a_step(tmp_path):
+    model = Manual(accumulate=2)
+    model.first.register_forward_pre_hook(lambda layer, _: (layer.weight.detach().clamp_(-1, 1), None)[1])
+    (report,) = fit(tmp_path, model, options={"steps": [2], "window": 1}, data=loader(12), **MANUAL)
+    assert cell(report, "first")["flops"] == 2 * FIRST_FLOPS
+
+
+def test_a_module_that_prepares_the_batch_leaves_its_fetch_in_the_data_phase(tmp_path):
+    class Augmenting(Module):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch | {"x": self.dropout(batch["x"])}
+
+    data = loader(on_row=lambda _: time.sleep(0.01))
+    (report,) = fit(tmp_path, Augmenting(), options={"steps": [1], "window": 2}, data=data)
+    assert report.totals("data")["host_us"] >= BATCH * 10_000
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda trainer: pickle.loads(pickle.dumps(trainer))])
+def test_a_trainer_can_be_copied_during_a_capture_as_for_a_spawned_worker(duplicate, tmp_path):
+    class Copier(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            twin = duplicate(trainer.precision_plugin)
+            owners.append(twin.clip_gradients.__self__ is twin)
+            trainer.callbacks.remove(self)
+            pickle.dumps(trainer)
+            trainer.callbacks.append(self)
+
+    owners = []
+    lightning_trainer(tmp_path, [LayerProfilerCallback(steps=[1], window=1), Copier()], max_steps=3, logger=False).fit(
+        Module(), loader()
+    )
+    assert owners == [True] * 3
+    assert load_reports(tmp_path)[0].timed_steps == 1
+
+
 def test_a_step_in_which_no_optimizer_is_seen_is_capped(tmp_path, monkeypatch):
     monkeypatch.setattr(lightning_steps, "MAX_MANUAL_BATCHES", 4)
     (report,) = fit(tmp_path, Manual(accumulate=99), options={"steps": [0], "window": 1}, data=loader(12), **MANUAL)
     assert (report.timed_steps, cell(report, "first")["calls"]) == (1, 4)
-    assert any("No optimizer step was seen in 4 batches" in note for note in report.notes)
+    assert any("taken to end at batch 4" in note for note in report.notes)
 
 
 def test_work_in_training_step_itself_is_the_models(tmp_path):

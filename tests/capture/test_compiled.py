@@ -12,7 +12,7 @@ from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import checkpoint
 
 from tests.training import agreed_flops, assert_adds_up, assert_same_weights, column
-from trainer_plugins import LayerProfiler
+from trainer_plugins import LayerProfiler, profile
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +118,32 @@ def test_a_compiled_training_step_stays_exact():
         return model
 
     assert_same_weights(run([99]), run([1]))
+
+
+def test_a_compiled_optimizer_is_not_compiled_again():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.AdamW(model.parameters())
+    update = torch.compile(lambda: optimizer.step(), backend="aot_eager")
+
+    def step():
+        model(torch.randn(2, 4)).sum().backward()
+        update()
+
+    step(), step()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert profile(model, step, window=1, strict=True).timed_steps == 1
+
+
+@pytest.mark.parametrize(("inside", "owner"), [(False, "(outside)"), (True, "0")])
+def test_a_compiled_function_that_calls_the_model_is_forward_in_every_micro_batch(inside, owner):
+    model = nn.Sequential(nn.Linear(32, 32))
+    loss = torch.compile(lambda x: model(x).square().sum())
+    with LayerProfiler(model, steps=[1], window=1, inside_compiled=inside, strict=True) as profiler:
+        for _ in range(3):
+            with profiler.step():
+                for _ in range(2):
+                    loss(torch.randn(16, 32)).backward()
+    assert agreed_flops(profiler.last_report)[owner, "forward"] == 2 * 2 * 16 * 32 * 32
 
 
 def test_a_timed_step_that_compiles_is_left_out_and_says_so():

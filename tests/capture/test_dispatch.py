@@ -126,6 +126,24 @@ def test_an_op_that_rounds_differently_is_named():
     assert any("aten.prod" in note and "count=False" in note for note in report.notes)
 
 
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_weighted_cross_entropy_is_named_only_with_label_smoothing(smoothing):
+    loss, x = nn.CrossEntropyLoss(torch.rand(5), label_smoothing=smoothing), torch.randn(3, 5)
+    report = profile(loss, lambda: loss(x, torch.tensor([1, -100, 4])), window=0, strict=True)
+    assert any("cross_entropy" in note for note in report.notes) == bool(smoothing)
+
+
+def test_equal_numbers_of_different_types_are_different_calls():
+    rows = counted(lambda: [torch.full((3,), one) for one in (1, 1.0, True)]).ops()
+    assert [(row["outputs"][0]["dtype"], row["bytes"]) for row in rows] == [("int64", 24), ("float32", 12), ("bool", 3)]
+
+
+def test_equal_arguments_can_give_outputs_of_different_shapes():
+    x = torch.ones(5, 3)
+    report = counted(lambda: [nn.utils.rnn.pack_padded_sequence(x, lengths).data for lengths in ([5, 5, 5], [5, 1, 1])])
+    assert [row["outputs"][0]["shape"] for row in report.ops() if "pack" in row["op"]] == [[15], [7]]
+
+
 def test_a_report_keeps_infinite_arguments_and_no_tensor_contents(tmp_path):
     x = torch.full((2,), 123456.5)
     counted(lambda: (x.masked_fill(x > 0, -math.inf), x[0].item()), log_dir=tmp_path)

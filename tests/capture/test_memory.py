@@ -143,3 +143,24 @@ def test_running_out_of_memory_names_the_layer_and_the_holders(call, phase, tmp_
     assert f"ran out of memory in 2 ({phase})" in note
     assert "1 (1." in note.partition("largest holders")[2]
     assert list(tmp_path.glob("plugins/layers/step-0.*"))
+
+
+def test_an_optimizer_that_is_made_for_each_step_is_measured_and_not_kept():
+    model, alive = nn.Linear(8, 8, bias=False), weakref.WeakSet()
+
+    def step():
+        gc.collect()
+        assert not alive
+        alive.add(optimizer := torch.optim.SGD(model.parameters(), momentum=0.9))
+        model(torch.randn(4, 8)).sum().backward()
+        optimizer.step()
+
+    assert profile(model, step, strict=True).memory()[0]["optimizer_bytes"] == 4 * 64
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_compressed_sparse_weight_has_the_size_of_its_parts():
+    model = nn.Linear(8, 8, bias=False)
+    model.weight = nn.Parameter(torch.eye(8).to_sparse_csr(), requires_grad=False)
+    report = profile(model, lambda: model(torch.randn(4, 8)), window=0, strict=True)
+    assert report.memory()[0]["param_bytes"] == 8 * 9 + 8 * 8 + 4 * 8

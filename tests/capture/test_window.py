@@ -2,6 +2,7 @@
 
 import multiprocessing
 import time
+from itertools import islice
 
 import pytest
 import torch
@@ -100,6 +101,47 @@ def test_the_fetch_before_a_step_is_data_and_other_time_between_steps_is_not_the
     assert report.totals("other")["host_us"] < NAP_S * 1e6 / 2
 
 
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_a_module_between_steps_keeps_the_fetch_that_it_prepares_and_drops_those_that_it_evaluates(evaluates):
+    model, augment, naps = nn.Linear(8, 8), nn.Dropout(), Naps()
+    with LayerProfiler(model, steps=[1], window=2, strict=True) as profiler:
+        for batch in islice(DataLoader(SlowData(naps)), 4):
+            batch = augment(batch)
+            with profiler.step():
+                model(batch).sum().backward()
+            for row in islice(DataLoader(SlowData(Naps())), 2 * evaluates):
+                model(row)
+    assert column(profiler.last_report, "host_us", "data") == {"(outside)": naps.per_step(2)}
+
+
+def test_work_before_the_model_is_forward_in_outlined_steps_too():
+    model, naps = nn.Sequential(*deep(120)), Naps()
+
+    def step():
+        x = torch.randn(4, 8)
+        naps.take()
+        model(x).sum().backward()
+
+    report = profile(model, step, strict=True)
+    assert report.context.outlined == [False, True, True]
+    assert column(report, "self_host_us", "forward")["(outside)"] == naps.per_step(3)
+
+
+def test_a_timed_convolution_is_priced_from_its_stride_and_its_wanted_gradients():
+    # 4 × 4 × 4 outputs of 4 × 3 × 3 multiply-adds each. The input needs no gradient.
+    report = capture(nn.Conv2d(4, 4, 3, stride=2, padding=1), torch.randn(1, 4, 8, 8), count=False)
+    assert flops_by_owner(report.timings()) == {("", "forward"): 4608, ("", "backward"): 4608}
+
+
+@pytest.mark.parametrize(
+    ("transform", "passes"), [(torch.vmap, 1), (lambda model: torch.vmap(torch.func.grad(lambda x: model(x).sum())), 2)]
+)
+def test_work_under_vmap_has_the_size_of_the_whole_batch(transform, passes):
+    model, x = nn.Linear(8, 16), torch.randn(64, 8)
+    totals = profile(model, lambda: transform(model)(x), window=1, strict=True).totals()
+    assert totals["flops"] == totals["timed_flops"] == passes * 2 * 64 * 8 * 16
+
+
 def test_a_report_states_its_spread_and_the_observers_effect():
     model = nn.Linear(8, 8)
     with LayerProfiler(model, steps=[3], strict=True) as profiler:
@@ -147,6 +189,19 @@ def test_a_micro_batch_too_large_to_hold_is_counted_and_not_timed():
     assert (report.timed_steps, report.step_us) == (0, None)
     assert "memory_limit" in report.unmeasured["host_us"]
     assert report.totals("forward")["flops"] == 2 * 20 * 2 * 4 * 64
+
+
+def test_backward_passes_through_different_layers_do_not_stand_for_each_other():
+    model = nn.ModuleDict({"generator": nn.Sequential(*deep(20)), "critic": nn.Sequential(*deep(20))})
+
+    def step():
+        fake = model.generator(torch.randn(4, 8))
+        model.critic(fake.detach()).sum().backward()
+        model.critic(fake).sum().backward()
+
+    ops = profile(model, step, window=0).totals()["ops"]
+    report = profile(model, step, memory_limit=int(0.9 * ops * BYTES_PER_OP), strict=True)
+    assert (report.timed_steps, "memory_limit" in report.unmeasured["host_us"]) == (0, True)
 
 
 def matmuls_in(theirs):

@@ -17,6 +17,7 @@ LAUNCH = 6  # a call of the accelerator's runtime
 NO_SEQUENCE = -1
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 ACCUMULATE_GRAD = "AccumulateGrad"
+COMPILED_FORWARD = "CompiledFunction"
 # The phase of the user's loop, and of a closure: `forward` once the model has begun, until backward; else `other`.
 AMBIENT = "ambient"
 # Notes that show an op being handed to a tensor subclass or a dispatch mode.
@@ -116,6 +117,7 @@ class Events(Struct):
     spans: list[Span] = field(default_factory=list)
     device_work: list[DeviceWork] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
+    has_ops: bool = True
 
 
 class IsComposite(Protocol):

@@ -17,8 +17,10 @@ from trainer_plugins.attribution.events import (
     NOTE,
     OP,
     SCOPE,
+    DeviceWork,
     Events,
     Span,
+    Stretch,
 )
 from trainer_plugins.attribution.sweep import Attribution
 from trainer_plugins.attribution.traces.labels import STEP, STEP_PREFIX
@@ -79,7 +81,7 @@ class _Writer:
     def add(self, events: Events) -> None:
         # Sweeping leaves the spans in order, and each node with the layer that made it.
         Attribution(lambda _: False, live=True).feed(events)
-        timed = [*events.stretches, *events.spans, *events.device_work]
+        timed: list[Stretch | Span | DeviceWork] = [*events.stretches, *events.spans, *events.device_work]
         if not timed:
             return
         # Recordings have clocks of their own, so one that would overlap the last is moved to follow it.
@@ -98,10 +100,10 @@ class _Writer:
         self._add_device_work(events)
         device_type = CPU if self._data.context.device == "cpu" else CPU + 1
         for block in events.allocations:
-            args = {"Bytes": block.size, "Addr": block.address, "Total Allocated": block.total}
+            sizes = {"Bytes": block.size, "Addr": block.address, "Total Allocated": block.total}
             place = self._place(self._track(block.thread), block.time)
             self.events.append(
-                {"ph": "i", "s": "t", "name": "[memory]", **place, "args": {**args, "Device Type": device_type}}
+                {"ph": "i", "s": "t", "name": "[memory]", **place, "args": {**sizes, "Device Type": device_type}}
             )
 
     def track_names(self) -> Iterator[Event]:

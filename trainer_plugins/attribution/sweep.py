@@ -13,6 +13,7 @@ from trainer_plugins.attribution.events import (
     ACCUMULATE_GRAD,
     AMBIENT,
     BACKWARD_CALL,
+    COMPILED_FORWARD,
     LAUNCH,
     LAYER,
     NODE,
@@ -95,6 +96,8 @@ class Attribution:
         self.has_device_work = False
         self.busy = self.idle = self.exposed_communication = 0
         self.last_node: Owner | None = None
+        # The `other` time that came before an op began the forward phase, in the last step that has ops.
+        self.lead_in: float | None = None
 
     def feed(self, events: Events) -> MemoryLog | None:
         """Add a recording. Returns its allocations with their owners, if it has any."""
@@ -179,7 +182,7 @@ class _Sweep:
         self.step = -1
         self.step_totals = StepTotals()
         self.ambient = OTHER
-        self.forward_is_next = True
+        self.forward_is_next = self.has_ops = True
         self.allocations: list[Allocation] = []
         self.next_allocation = 0
         # Ends of open spans, and edges of stretches. Of equal times the later entry, the inner span, comes first.
@@ -196,7 +199,7 @@ class _Sweep:
         self.allocations, self.next_allocation = self.allocations[self.next_allocation :] + events.allocations, 0
         if self.allocations and not len(self.memory) and (first := self.allocations[0]).total is not None:
             self.memory.allocator_bytes = first.total - first.size
-        self.blocking_copies = device.blocking_copies(events.device_work)
+        self.blocking_copies, self.has_ops = device.blocking_copies(events.device_work), events.has_ops
         openers: dict[int, Callable[[Span, _Frame], _Frame | None]] = {
             OP: self._open_op,
             NODE: self._open_node,
@@ -323,7 +326,7 @@ class _Sweep:
         if span.shares is not None:
             layer = self.totals.stand_in(span.shares)
         if top.phase == AMBIENT and self.forward_is_next:
-            self.ambient = FORWARD
+            self._begin_forward(by_op=True)
         phase = COMMUNICATION if communicates else span.phase or self._phase(top)
         frame = _Frame(span, layer, phase, top.in_layer, top.in_node)
         if weight := _weight(self.stretch, phase):
@@ -335,6 +338,20 @@ class _Sweep:
             frame.row = self.totals.rows[layer, phase, name, span.args]
         return frame
 
+    def _begin_forward(self, *, by_op: bool = False) -> None:
+        """A step without ops cannot show one that ran before the model, so it follows the last step that could."""
+        if self.ambient == FORWARD:
+            return
+        self.ambient = FORWARD
+        if not self.forward_is_next:
+            return
+        host, lead_in = self.step_totals.host, self.totals.lead_in
+        if self.has_ops:
+            self.totals.lead_in = host[OUTSIDE, OTHER] if by_op else None
+        elif lead_in is not None and host[OUTSIDE, OTHER] > lead_in:
+            host[OUTSIDE, FORWARD] += host[OUTSIDE, OTHER] - lead_in
+            host[OUTSIDE, OTHER] = lead_in
+
     def _unwrap(self, frame: _Frame) -> None:
         """An op turned out to hand its work to other ops, as a tensor subclass's does. Those get the rows."""
         assert frame.row is not None
@@ -344,6 +361,8 @@ class _Sweep:
     def _open_note(self, span: Span, top: _Frame) -> _Frame | None:
         if span.name in PYTHON_DISPATCH and top.row is not None and top.phase != COMMUNICATION:
             self._unwrap(top)
+        if span.name == COMPILED_FORWARD and top.phase == AMBIENT:
+            self._begin_forward(by_op=True)
         if top.row is None and is_communication_note(span.name):
             return _Frame(span, top.layer, COMMUNICATION, top.in_layer, top.in_node)
         return None
@@ -363,13 +382,13 @@ class _Sweep:
         layer = top.layer if span.layer is None else span.layer
         phase = span.phase or (RECOMPUTE if top.in_node else DATA if top.phase == DATA else FORWARD)
         if phase == FORWARD:
-            self.ambient = FORWARD
+            self._begin_forward()
         self.step_totals.calls[layer, phase] += _weight(self.stretch, phase)
         return _Frame(span, layer, phase, True, top.in_node)
 
     def _open_scope(self, span: Span, top: _Frame) -> _Frame:
         if span.phase == FORWARD:
-            self.ambient = FORWARD
+            self._begin_forward()
         layer = top.layer if span.layer is None else span.layer
         return _Frame(span, layer, span.phase or top.phase, top.in_layer, top.in_node)
 

@@ -143,7 +143,7 @@ class Capture:
             assert self.counted is not None
             self._stop_counting()
             self.tracker.in_step, self.tracker.listener = False, None
-            size = StepSize(self.counted.total_ops, self.counted.optimizer_ops, facts.backward_passes)
+            size = StepSize(self.counted.total_ops, self.counted.optimizer_ops, facts.alike_passes)
             self._open_window(Counted(size, facts, self.counted.is_regular))
         elif self.window is not None:
             self.window.end_step()
@@ -211,6 +211,9 @@ class Capture:
         elif self.window is not None:
             self.window.optimizer_found(optimizer)
 
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        self.inventory.optimizer_stepped(optimizer)
+
     def scaler_updates(self, scaler: object) -> None:
         """The flags are read when the capture ends, since reading one waits for the device."""
         self._overflow_flags += [(self.steps_begun - 1, flag) for flag in private.overflow_flags(scaler)]
@@ -264,7 +267,7 @@ class Capture:
         context, device = data.context, self.inventory.device
         context.created, context.device, context.complete = time.time(), device.type, self._complete
         context.micro_batches, context.peak_flops = self._micro_batches, self.options.peak_flops
-        context.optimizers = [type(optimizer).__name__ for optimizer in self.inventory.optimizers]
+        context.optimizers = self.inventory.optimizer_types
         context.compiled = self.tracker.saw_compiled_code
         loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
         context.versions = {"trainer_plugins": __version__} | {name: str(v) for name, v in loaded.items() if v}
@@ -307,13 +310,16 @@ class Capture:
             draft.memory_row(layer).param_bytes = size
         for layer, size in inventory.gradient_bytes.items():
             draft.memory_row(layer).grad_bytes = size
-        for layer, size in inventory.bytes_by_layer(inventory.optimizer_state(*inventory.optimizers)).items():
+        inventory.note_optimizer_state()
+        for layer, size in inventory.optimizer_bytes.items():
             draft.memory_row(layer).optimizer_bytes = size
         if unmapped := inventory.unmapped():
             reason = "the parameters are flattened or partitioned, as under FSDP1 or DeepSpeed"
             draft.leave_unmeasured(unmapped, reason)
             data.notes.append(f"{', '.join(unmapped)} cannot be mapped to layers: {reason}.")
-        if not inventory.optimizers:
+        if inventory.has_packed_weights():
+            data.notes.append("Weights that quantization has packed are left out of param_bytes and the peak.")
+        if not inventory.optimizer_types:
             draft.leave_unmeasured(["optimizer_bytes"], "no optimizer stepped during the capture")
 
     def _add_counters(self, draft: Draft) -> None:

@@ -9,7 +9,7 @@ from functools import wraps
 from threading import get_ident
 from typing import Any
 
-from trainer_plugins.attribution.events import LAUNCH, NOTE, OP, SCOPE, Events, Share, Span
+from trainer_plugins.attribution.events import AMBIENT, LAUNCH, NOTE, OP, SCOPE, Events, Share, Span
 from trainer_plugins.capture import hooks, inductor, private
 from trainer_plugins.capture.patches import Patches
 from trainer_plugins.capture.paths import Modules
@@ -102,6 +102,8 @@ class CompiledCode:
     def _forward_frame(self, calls: tuple[tuple[inductor.Path, int], ...]) -> _Frame:
         tracker = self.tracker
         top = tracker.stack()[-1]
+        if top.phase == AMBIENT:
+            tracker.loop_does_work(made_node=True)
         frame = _Frame(top.layer, Modules(inductor.compiled_frame(), {path[-1] for path, _ in calls}))
         # The node for this call is the last one made.
         self._frames[get_ident(), private.next_sequence() - 1] = frame

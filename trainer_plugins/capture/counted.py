@@ -16,15 +16,16 @@ from trainer_plugins.capture.counters import Counters
 from trainer_plugins.capture.inventory import Inventory
 from trainer_plugins.capture.nodes import Maker, NodeMakers, ThreadNodes
 from trainer_plugins.capture.private import active_fake_mode, current_graph_task, current_node, next_sequence
-from trainer_plugins.capture.rounding import rounds_differently
+from trainer_plugins.capture.rounding import inexact_ops
 from trainer_plugins.capture.signatures import keys_of
 from trainer_plugins.capture.storages import StorageLog
 from trainer_plugins.capture.tracker import Scope, Tracker
 from trainer_plugins.costs import needs_requires_grad
-from trainer_plugins.report.format import BACKWARD, COMMUNICATION, FORWARD, OPTIMIZER, Owner
+from trainer_plugins.report.format import BACKWARD, COMMUNICATION, OPTIMIZER, Owner
 
 # Under a mode autograd calls `detach` on what it saves, which it does not do otherwise.
 _NOT_WORK = ("profiler.", "prim.", "aten.detach.", "aten.sym_", "aten.is_contiguous.", "aten.dim.")
+_UNTAGGED_DYNAMIC_SHAPE = ("sparse", "coalesce", "nested", "_pack_padded_sequence")
 _BRANCHING = ("cond", "while_loop", "map_impl", "scan", "invoke_subgraph")
 
 
@@ -45,6 +46,7 @@ class _Op:
         self.foreign = not (higher_order or self.communicates or self.name.startswith("aten."))
         # Whether equal arguments can give outputs of different shapes.
         self.varies = higher_order or self.foreign or torch.Tag.dynamic_output_shape in func.tags
+        self.varies |= any(part in self.name for part in _UNTAGGED_DYNAMIC_SHAPE)
         self.allocates = higher_order or (
             self.name != "aten._unsafe_view.default"
             and any(returned.alias_info is None for returned in private.schema_of(func).returns)
@@ -191,8 +193,8 @@ class CountedStep:
             op = self._ops.get(id(func)) or self._ops.setdefault(id(func), _Op(func))
             if (run := self._instead(op, args) if op.is_unusual else None) is None:
                 here = self.nodes.threads.get(get_ident()) or self._here()
-                if tracker.forward_is_next and here.stack[-1].phase == AMBIENT:
-                    tracker.ambient = FORWARD
+                if here.stack[-1].phase == AMBIENT and here is self.nodes.main:
+                    tracker.loop_does_work(made_node=next_sequence() != here.next)
                 owner, maker = self._owner(here)
                 if counters is not None:
                     counters.charge(owner)
@@ -286,7 +288,7 @@ class CountedStep:
                 outputs = [signatures.describe(key, on_cpu) for key in call.outputs or ()]
                 index = indices[call] = draft.add_signature(call.op.name, call.inputs(on_cpu), outputs)
             draft.add_op(row.owner, index, row.count, row.source and sources.label(row.source, directory))
-        if inexact := sorted({call.op.name for call in indices if rounds_differently(call.op.name)}):
+        if inexact := inexact_ops(draft.data):
             draft.data.notes.append(
                 f"torch picks another formula for {', '.join(inexact)} while ops are counted, so the last bits of this "
                 "step may differ from a run without the profiler. Set count=False if you need exact bits."

@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial, wraps
 from threading import get_ident
-from typing import Any, Protocol
+from types import FunctionType, MethodType
+from typing import Any, Protocol, cast
 
 import torch
 from torch.compiler import is_compiling
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader
 from trainer_plugins.attribution.events import AMBIENT, BACKWARD_CALL, LAYER, SCOPE
 from trainer_plugins.capture import private
 from trainer_plugins.capture.patches import Patches
-from trainer_plugins.capture.tracker import Tracker
+from trainer_plugins.capture.tracker import Call, Tracker
 from trainer_plugins.report.format import BACKWARD, DATA, FORWARD, OPTIMIZER, OUTSIDE, RECOMPUTE
 
 Function = Callable[..., Any]
@@ -42,6 +43,8 @@ class Observer(Protocol):
     tracker: Tracker
 
     def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None: ...
 
     def scaler_updates(self, scaler: object) -> None: ...
 
@@ -89,8 +92,8 @@ def _after_forward(module: torch.nn.Module, args: tuple[Any, ...], result: objec
             observer.tracker.fail(error)
 
 
-def _enter(kind: int, layer: str | None, phase: str | None, between_steps: bool) -> object:
-    key = object()
+def _enter(function: Function, kind: int, layer: str | None, phase: str | None, between_steps: bool) -> object:
+    key = Call(function)
     safely(lambda observer: observer.tracker.enter(key, kind, layer, phase, between_steps))
     return key
 
@@ -111,7 +114,7 @@ def _scoped(
     def scoped(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return function(*args, **kwargs)
-        key = _enter(kind, layer, phase, between_steps)
+        key = _enter(function, kind, layer, phase, between_steps)
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
@@ -135,15 +138,24 @@ def _before_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) 
     caller = _running_layer()
     safely(lambda observer: observer.optimizer_steps(optimizer))
     safely(lambda observer: observer.tracker.enter(optimizer, SCOPE, OUTSIDE, OPTIMIZER))
-    if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _scoped(kwargs["closure"], phase=AMBIENT, layer=caller)}
-    if len(args) == 2 and callable(args[1]):
-        return (args[0], _scoped(args[1], phase=AMBIENT, layer=caller)), kwargs
-    return None
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": _closure(kwargs["closure"], caller)}
+    return ((args[0], _closure(args[1], caller)), kwargs) if len(args) == 2 else None
+
+
+def _closure(argument: object, caller: str | None) -> object:
+    """Only a plain function is wrapped: an optimizer may do more with any other object than call it."""
+    if type(argument) not in (FunctionType, MethodType, partial):
+        return argument
+    function = cast(Function, argument)
+    scoped = _scoped(function, phase=AMBIENT, layer=caller)
+    scoped.__dict__ = getattr(function, "__dict__", {})
+    return scoped
 
 
 def _after_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if not is_compiling():
+        safely(lambda observer: observer.optimizer_stepped(optimizer))
         _exit(optimizer, None)
 
 
@@ -220,17 +232,27 @@ def _surrounded(function: Function, *, around: Callable[[], AbstractContextManag
     return surrounded
 
 
+def _add_hooks() -> None:
+    private.add_module_hooks(_before_forward, _after_forward)
+    private.add_optimizer_hooks(_before_optimizer, _after_optimizer)
+
+
+def _remove_hooks() -> None:
+    private.remove_module_hooks()
+    private.remove_optimizer_hooks()
+
+
 def _compile_starts(_: object) -> None:
     """With our hooks away Dynamo makes the graph and the guards that it would make without us."""
     if _observer is not None:
         _observer.tracker.compiling = _observer.tracker.facts.compiled_something = True
-        private.remove_module_hooks()
+        _remove_hooks()
 
 
 def _compile_ends(_: object) -> None:
     if _observer is not None:
         _observer.tracker.compiling = False
-        private.add_module_hooks(_before_forward, _after_forward)
+        _add_hooks()
 
 
 for _function in (
@@ -245,10 +267,8 @@ def install(observer: Observer, watches: Sequence[Watch], undo: ExitStack) -> No
     global _observer
     _observer = observer
     undo.callback(_forget)
-    undo.callback(private.remove_module_hooks)
-    private.add_module_hooks(_before_forward, _after_forward)
-    undo.callback(private.register_optimizer_step_pre_hook(_before_optimizer).remove)
-    undo.callback(private.register_optimizer_step_post_hook(_after_optimizer).remove)
+    undo.callback(_remove_hooks)
+    _add_hooks()
     undo.callback(private.watch_compiles(_compile_starts, _compile_ends))
 
     patches = Patches()

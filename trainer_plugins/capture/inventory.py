@@ -27,15 +27,35 @@ class Inventory:
     def __init__(self, names: LayerNames, device: torch.device) -> None:
         self.names = names
         self.device = device
-        self.optimizers: list[torch.optim.Optimizer] = []
+        self.optimizer_types: list[str] = []
         self.gradient_bytes: Counter[str] = Counter()
+        self.optimizer_bytes: Counter[str] = Counter()
+        self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self._new_optimizers: set[int] = set()
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """Those that have stepped and are still alive."""
+        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> bool:
         """Say whether the optimizer is new to us."""
         new = not any(known is optimizer for known in self.optimizers)
         if new:
-            self.optimizers.append(optimizer)
+            self._optimizers.append(weakref.ref(optimizer))
+            self._new_optimizers.add(id(optimizer))
+            if type(optimizer).__name__ not in self.optimizer_types:
+                self.optimizer_types.append(type(optimizer).__name__)
         return new
+
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer may be gone by the end of the capture, so it is also measured after its first step."""
+        if id(optimizer) in self._new_optimizers:
+            self._new_optimizers.remove(id(optimizer))
+            self.note_optimizer_state()
+
+    def note_optimizer_state(self) -> None:
+        self.optimizer_bytes |= self.bytes_by_layer(self.optimizer_state(*self.optimizers))
 
     def allocator_bytes(self) -> int | None:
         """What the device's allocator has handed out. The CPU's keeps no such count."""
@@ -92,6 +112,9 @@ class Inventory:
         trained = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
         trainable = {id(parameter) for parameter in parameters if parameter.requires_grad}
         return ("grad_bytes", "optimizer_bytes") if trained and trainable and not trained & trainable else ()
+
+    def has_packed_weights(self) -> bool:
+        return any(private.holds_packed_weights(module) for _, module in self.names.modules)
 
     def storages(self, holdings: Iterator[Holding]) -> Iterator[tuple[torch.UntypedStorage, Block]]:
         for layer, kind, tensor in self._on_device(holdings):

@@ -31,8 +31,10 @@ _MEMORY = "[memory]"
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip|ur|ze|xpu|mtia)[A-Z]\w*$")
 # Ops that a non-reentrant checkpoint's early stop interrupts only after they ran, since they save their output.
 _SAVE_OUTPUT = ("softmax", "sigmoid", "tanh", "exp", "relu", "sqrt", "reciprocal")
+# Ops whose FLOPs depend on lists of numbers or flags, such as a stride or which gradients are wanted.
+_NEEDS_LISTS = re.compile(r"aten::.*(conv(?!ert)|rnn|linear_backward|matmul_backward|trilinear)")
 # What an event's name alone says of it.
-_MARKER, _NODE_EVENT, _LEAF, _COMPOSITE, _NOTE, _ALLOCATION, _IGNORED = range(7)
+_MARKER, _NODE_EVENT, _LEAF, _LEAF_WITH_LISTS, _COMPOSITE, _NOTE, _ALLOCATION, _IGNORED = range(8)
 
 
 class Margins(NamedTuple):
@@ -61,16 +63,23 @@ class Reader:
         self._on_cpu = device.type == "cpu"
         self._op_sequences = op_sequences
         self._names: dict[str, tuple[int, str]] = {}
-        self._args: dict[Hashable, Args] = {}
+        self._args: dict[Hashable, tuple[Args, bool]] = {}
+        self._wrapper_op = "", 0
         self._nodes: dict[int, Span] = {}
+        self._lacking_lists: dict[int, tuple[str, Span]] = {}
         self._last_op: Any = None
         self._last_node_end = 0
 
     def read(self, result: Any) -> None:
         self._read(result.experimental_event_tree())
         threads = {span.thread for span in self._nodes.values()} | {span.thread for span in self._markers if span.end}
-        if not self._on_cpu or len(threads) > 1:
-            self._read_flat(result.events())
+        # Making the flat list takes as long as reading the tree.
+        needs_flat = not self._on_cpu or len(threads) > 1
+        flat = result.events() if needs_flat or self._lacking_lists else []
+        if needs_flat:
+            self._read_flat(flat)
+        if self._lacking_lists:
+            self._add_lists(flat)
 
     def _classify(self, name: str) -> tuple[int, str]:
         if name.startswith(NODE_PREFIX):
@@ -79,7 +88,7 @@ class Reader:
             known = _ALLOCATION if name == _MEMORY else _IGNORED, name
         elif "::" in name and " " not in name and not name.startswith(("FSDP::", "torch::", "torch.", "autograd::")):
             op = name.replace("::", ".")
-            known = _COMPOSITE if is_composite(op) else _LEAF, op
+            known = _COMPOSITE if is_composite(op) else _LEAF_WITH_LISTS if _NEEDS_LISTS.match(name) else _LEAF, op
         elif name.startswith(MARKER):
             return _MARKER, name
         else:
@@ -89,7 +98,7 @@ class Reader:
         return known
 
     def _read(self, events: list[Any]) -> None:
-        spans, names = self.events.spans, self._names
+        names = self._names
         for event in events:
             if not self._on_cpu and event.tag == private.KINETO_EVENT:
                 # Launches and device work are read from the flat list. But each marker has a twin of the same name on
@@ -107,19 +116,35 @@ class Reader:
             elif kind == _IGNORED:
                 continue
             elif kind == _LEAF:
-                fields = event.extra_fields
-                span = Span(OP, label, event.start_tid, event.start_time_ns, event.end_time_ns)
-                span.args = self._arguments(fields.inputs)
-                if self._op_sequences:
-                    span.sequence = fields.sequence_number
-                spans.append(span)
-                self._last_op = event, span
-                if children := event.children:
-                    self._look_inside(children, name)
+                self._op(event, name, label)
+            elif kind == _LEAF_WITH_LISTS:
+                self._lacking_lists[event.correlation_id] = name, self._op(event, name, label)
             elif kind == _NODE_EVENT:
                 self._node(event, label)
             else:
                 self._note(event, label)
+
+    def _op(self, event: Any, name: str, label: str) -> Span:
+        fields, children, outer = event.extra_fields, event.children, self._wrapper_op
+        inputs = fields.inputs
+        if outer[0] == name:
+            # A `torch.func` transform passes the op on with the wrapped arguments still in front of the real ones.
+            inputs = inputs[-outer[1] :]
+        key = _keys(inputs)
+        args, on_wrappers = self._args.get(key) or self._args.setdefault(key, (_records(key), _has_wrapper(key)))
+        span = Span(OP, label, event.start_tid, event.start_time_ns, event.end_time_ns, args=args)
+        if self._op_sequences:
+            span.sequence = fields.sequence_number
+        self.events.spans.append(span)
+        self._last_op = event, span
+        if on_wrappers and name.startswith("aten::") and any(child.name.startswith("aten::") for child in children):
+            # Under `vmap` this op has the shapes of one sample, and those inside it do the work.
+            span.kind, self._wrapper_op = NOTE, (name, len(inputs))
+            self._read(children)
+            self._wrapper_op = outer
+        elif children:
+            self._look_inside(children, name)
+        return span
 
     def _look_inside(self, events: list[Any], op: str) -> None:
         """What an op calls is part of it. Only allocations matter there, and signs that it hands its work on."""
@@ -185,12 +210,6 @@ class Reader:
         """A scope that was still open is given the recording's end, or in older versions no end."""
         self.last_scope_end = max(self.last_scope_end, end if end >= start else math.inf)
 
-    def _arguments(self, inputs: list[Any]) -> Args:
-        key = _keys(inputs)
-        if (args := self._args.get(key)) is None:
-            args = self._args[key] = _records(key)
-        return args
-
     def _read_flat(self, events: list[Any]) -> None:
         """Only the flat list has device work, launches, and the thread that made each node."""
         threads: dict[int, int] = {}
@@ -219,6 +238,16 @@ class Reader:
                 thread = system_threads.get(event.device_resource_id(), event.start_thread_id())
             start, end, correlation = event.start_ns(), event.end_ns(), event.correlation_id()
             self.events.spans.append(Span(LAUNCH, event.name(), thread, start, end, correlation=correlation))
+
+    def _add_lists(self, events: list[Any]) -> None:
+        """The tree shows a list of numbers as None."""
+        for event in events:
+            name, span = self._lacking_lists.get(event.correlation_id(), (None, None))
+            if span is not None and span.args and event.name() == name:
+                values = event.concrete_inputs()[-len(span.args) :]
+                if len(values) == len(span.args):
+                    pairs = zip(span.args, values, strict=True)
+                    span.args = tuple(tuple(new) if old is None and type(new) is list else old for old, new in pairs)
 
     def read_outline(self, result: Any, margins: list[Margins]) -> bool:
         """Read a recording of markers and nodes only, and say whether it has the nodes that `margins` came from.
@@ -263,12 +292,18 @@ def _keys(inputs: list[Any]) -> tuple[Hashable, ...]:
     for value in inputs:
         kind = type(value)
         if kind is private.TensorMetadata:
-            keys.append((value.dtype, tuple(value.sizes), tuple(value.strides)))
+            is_wrapper = value.storage_data_ptr is None and value.layout is torch.strided and 0 not in value.sizes
+            keys.append((value.dtype, tuple(value.sizes), tuple(value.strides), is_wrapper))
         elif kind is list:
             keys.append((None, *_keys(value)))
         else:
             keys.append(value if kind is int or kind is bool or kind is str else None)
     return tuple(keys)
+
+
+def _has_wrapper(keys: tuple[Any, ...]) -> bool:
+    """Whether any tensor has elements but no memory of its own."""
+    return any(type(key) is tuple and (_has_wrapper(key[1:]) if key[0] is None else key[3]) for key in keys)
 
 
 def _records(keys: tuple[Any, ...]) -> Args:
@@ -277,7 +312,7 @@ def _records(keys: tuple[Any, ...]) -> Args:
             return key  # type: ignore[no-any-return]
         if key[0] is None:
             return _records(key[1:])
-        dtype, shape, stride = key
+        dtype, shape, stride, _ = key
         return TensorArg(shape, str(dtype).removeprefix("torch."), None if is_contiguous(shape, stride) else stride)
 
     return tuple(map(record, keys))

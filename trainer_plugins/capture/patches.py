@@ -1,10 +1,21 @@
 """Replaces attributes for a while, and puts back exactly what was there."""
 
 from collections.abc import Callable
-from types import CellType
+from functools import partial, update_wrapper
+from operator import getitem
+from types import CellType, ModuleType
 from typing import Any
 
 _ABSENT = object()
+
+
+class _OnInstance(partial[Any]):
+    """A replacement that a pickled or copied instance does not take along, as when a spawned worker gets a trainer."""
+
+    original: tuple[Callable[..., Any], tuple[Any, ...]]
+
+    def __reduce__(self) -> Any:
+        return self.original
 
 
 class Patches:
@@ -17,9 +28,13 @@ class Patches:
         """Replace a function by `wrapper(function)`, on a module, class, instance or closure cell."""
         target, name = place
         stored = _stored(target, name)
-        replacement = wrapper(getattr(target, name))
+        replacement: Any = wrapper(getattr(target, name))
         if isinstance(stored, staticmethod) and isinstance(target, type):
             replacement = staticmethod(replacement)
+        elif not isinstance(target, type | ModuleType | CellType):
+            replacement = update_wrapper(_OnInstance(replacement), replacement, updated=())
+            # The copy has no attributes of its own yet, so `getattr` finds the method of its class.
+            replacement.original = (getattr, (target, name)) if stored is _ABSENT else (getitem, ((stored,), 0))
         self._done.append((target, name, stored, replacement))
         setattr(target, name, replacement)
 

@@ -17,11 +17,11 @@ import torch
 import torch.autograd.profiler as autograd_profiler
 import torch.nn.modules.module as module_globals
 import torch.utils.checkpoint as checkpointing
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-__all__ = ["TorchDispatchMode", "register_optimizer_step_post_hook", "register_optimizer_step_pre_hook"]
+__all__ = ["TorchDispatchMode"]
 
 _C: Any = torch._C
 Place = tuple[Any, str]
@@ -63,7 +63,7 @@ def overflow_flags(scaler: Any) -> list[torch.Tensor]:
     return [flag for state in states for flag in state["found_inf_per_device"].values()]
 
 
-# Global module hooks
+# Global hooks
 
 _HOOK_KEY = -0x1A7E5  # Dynamo guards on hook keys, so a fresh key for each capture would recompile each time.
 
@@ -80,6 +80,21 @@ def remove_module_hooks() -> None:
     module_globals._global_forward_hooks_always_called.pop(_HOOK_KEY, None)
 
 
+def add_optimizer_hooks(before: Callable[..., Any], after: Callable[..., None]) -> None:
+    """An entry in torch's tables would recompile a compiled optimizer. Dynamo does not guard on their `values`."""
+    for table, hook in ((_global_optimizer_pre_hooks, before), (_global_optimizer_post_hooks, after)):
+        vars(table)["values"] = partial(_values_and, table, hook)
+
+
+def _values_and(table: Any, hook: Callable[..., Any]) -> list[Callable[..., Any]]:
+    return [*type(table).values(table), hook]
+
+
+def remove_optimizer_hooks() -> None:
+    for table in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks):
+        vars(table).pop("values", None)
+
+
 def has_others_global_hooks() -> bool:
     kinds = ("backward_pre_hooks", "backward_hooks", "forward_pre_hooks", "forward_hooks")
     return any(key != _HOOK_KEY for kind in kinds for key in getattr(module_globals, f"_global_{kind}"))
@@ -91,12 +106,17 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 # Dynamo
 
+AOT_RUNTIME_FILE = str(Path("_aot_autograd", "runtime_wrappers.py"))
+
 
 def hide_from_dynamo(function: Callable[..., Any], *, callees_too: bool) -> None:
     """Keep Dynamo from compiling a function as a frame of its own. `torch.compiler.disable` would break graphs."""
     frames = _C._dynamo.eval_frame
     callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+
+
+hide_from_dynamo(_values_and, callees_too=True)
 
 
 def watch_compiles(started: Callable[[Any], None], ended: Callable[[Any], None]) -> Callable[[], None]:
@@ -219,13 +239,29 @@ def local_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for item in inner if isinstance(item, torch.Tensor) for part in local_parts(item)]
+    if tensor.layout is torch.strided:
+        return [] if tensor.is_nested else [tensor]
+    with torch.no_grad(), _C._DisableTorchDispatch():
+        return _sparse_parts(tensor)
+
+
+def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.layout is torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
-    return [tensor] if tensor.layout is torch.strided and not tensor.is_nested else []
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
 
 
 def stored_elements(tensor: torch.Tensor) -> int:
     return int(tensor._nnz())
+
+
+def holds_packed_weights(module: torch.nn.Module) -> bool:
+    """Whether `torch.ao.quantization` has put a module's weights in an opaque object."""
+    return isinstance(module.__dict__.get("_packed_params"), torch.ScriptObject)
 
 
 def is_flattened(parameter: torch.Tensor) -> bool:

@@ -131,16 +131,21 @@ class Recording:
         self.running = False
         self._watch.clear()
         self._quiet.close()
-        try:
+        with ExitStack() as whatever_fails:
+            whatever_fails.callback(self._stop_profiler)
+            whatever_fails.callback(self._close_markers)
             self.drain()
-        finally:
-            self.listen(True)
-            # A marker that closed after the stop would write into the profiler's freed buffers.
-            for index in sorted(self._open, reverse=True):
-                self.close(index)
-            self.end = self.tick()
-            with _environment(**_teardown(self.inventory.device)):
-                self._result = private.stop_profiler()
+
+    def _close_markers(self) -> None:
+        """A marker that closed after the stop would write into the profiler's freed buffers."""
+        self.listen(True)
+        for index in sorted(self._open, reverse=True):
+            self.close(index)
+        self.end = self.tick()
+
+    def _stop_profiler(self) -> None:
+        with _environment(**_teardown(self.inventory.device)):
+            self._result = private.stop_profiler()
 
     def stop_in_forked_child(self) -> None:
         if self.running and self.inventory.device.type != "cpu":
@@ -158,6 +163,7 @@ class Recording:
         elif not reader.read_outline(result, margins):
             return None
         events = reader.events
+        events.has_ops = self.detail is not Detail.OUTLINE
         if self.parts:
             events.thread = self.parts[0].start.thread
         if (draining := self._draining) is not None:

@@ -3,6 +3,8 @@
 `make opinfo` finds them: it compares every sample of torch's own test database with and without the counted step.
 """
 
+from trainer_plugins.report.format import ReportData
+
 _OPS = (
     "aten.prod.",
     "aten.cumprod.",
@@ -13,7 +15,15 @@ _OPS = (
     "aten.linalg_eig.",
     "aten.linalg_lstsq.",
 )
+_LOSSES = ("aten.nll_loss_forward.", "aten.nll_loss2d_forward.")
 
 
-def rounds_differently(op: str) -> bool:
-    return op.startswith(_OPS)
+def inexact_ops(data: ReportData) -> list[str]:
+    """Those that the counted step ran."""
+    calls = [(row.layer, data.signatures[row.signature]) for row in data.ops]
+    found = {call.op for _, call in calls if call.op.startswith(_OPS)}
+    # With label smoothing, a weighted cross entropy gathers its targets' weights, where it would select them.
+    losses = {(layer, str(call.inputs["weight"])) for layer, call in calls if call.op.startswith(_LOSSES)}
+    if any(call.op == "aten.gather.default" and (layer, str(call.inputs["self"])) in losses for layer, call in calls):
+        found.add("cross_entropy with weight and label_smoothing")
+    return sorted(found)

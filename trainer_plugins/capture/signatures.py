@@ -9,13 +9,13 @@ from torch import Tensor
 from trainer_plugins.attribution.events import is_contiguous
 from trainer_plugins.capture import private
 
-_SCALARS = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_SCALARS = {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _STRIDED = torch.strided
 
 
 def keys_of(values: Iterable[Any]) -> tuple[Hashable, ...]:
     """Keys hold no tensor. A dense tensor's starts with its `torch.Size`, any other compound key with a type."""
-    keys: list[Hashable] = []
+    keys: list[Any] = []
     for value in values:
         kind = type(value)
         if kind in _SCALARS:
@@ -27,6 +27,8 @@ def keys_of(values: Iterable[Any]) -> tuple[Hashable, ...]:
                 keys.append((value.shape, value.dtype, value.stride(), value.is_cpu))
             else:
                 keys.append((dict, *_irregular(value).items()))
+        elif kind is float or kind is bool:  # 1, 1.0 and True are equal, but give results of different types.
+            keys.append((kind, value))
         elif isinstance(value, list | tuple):
             keys.append((list, *keys_of(value)))
         else:
@@ -65,6 +67,8 @@ def describe(key: Any, on_cpu: bool) -> Any:
     """The stored form of a key. `on_cpu` says whether the training device is the CPU."""
     if not isinstance(key, tuple):
         return key if key is None or isinstance(key, int | float | str) else _name(key)
+    if key[0] is float or key[0] is bool:
+        return key[1]
     if key[0] is list:
         return [describe(item, on_cpu) for item in key[1:]]
     if key[0] is dict:

@@ -9,6 +9,7 @@ from types import FrameType
 import torch
 
 import trainer_plugins
+from trainer_plugins.capture import private
 
 Source = tuple[str, int]
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, trainer_plugins))
@@ -29,6 +30,16 @@ def running_line() -> Source | None:
             return file, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+def in_compiled_forward() -> bool:
+    """Whether compiled code is running the forward of a graph that has a backward."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_filename.endswith(private.AOT_RUNTIME_FILE):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _short(file: str, directory: str) -> str:

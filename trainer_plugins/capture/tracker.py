@@ -1,16 +1,23 @@
 """Keeps, for each thread, the stack of layers and phases that are running."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from threading import get_ident
 from typing import Any, Protocol
 
+from msgspec import Struct
 from torch import Tensor, nn
 
 from trainer_plugins.attribution.events import AMBIENT, BACKWARD_CALL, LAYER, SCOPE, Share
 from trainer_plugins.capture import private
 from trainer_plugins.capture.names import LayerNames
-from trainer_plugins.capture.sources import Source
+from trainer_plugins.capture.sources import Source, in_compiled_forward
 from trainer_plugins.report.format import BACKWARD, DATA, FORWARD, MODEL, OTHER, OUTSIDE, RECOMPUTE, Owner
+
+
+class Call(Struct, eq=False):
+    """The key of a scope that a wrapped function opened."""
+
+    function: object
 
 
 class Scope:
@@ -53,10 +60,17 @@ class StepFacts:
         self.calls: Counter[Owner] = Counter()
         self.outline = 0
         self.backward_passes = 0
+        self.outer_layers: dict[int, set[str]] = defaultdict(set)
         self.higher_order = False
         self.backward_on_own_thread = False
         self.compiled_something = False
         self.failure: tuple[tuple[int, type], Owner] | None = None
+
+    @property
+    def alike_passes(self) -> int:
+        """How many micro-batches can stand for each other. A GAN's two passes run different layers, and cannot."""
+        kinds = {frozenset(self.outer_layers[index]) for index in range(self.backward_passes)}
+        return self.backward_passes if len(kinds) <= 1 else 1
 
 
 def _mark(error: object) -> tuple[int, type]:
@@ -99,6 +113,11 @@ class Tracker:
     def phase_of(self, scope: Scope) -> str:
         return self.ambient if scope.phase == AMBIENT else scope.phase
 
+    def loop_does_work(self, *, made_node: bool) -> None:
+        """Work outside any scope begins the step's first forward. A compiled function begins a later one too."""
+        if self.ambient != FORWARD and (self.forward_is_next or (made_node and in_compiled_forward())):
+            self.ambient = FORWARD
+
     def fail(self, error: Exception) -> None:
         self.fault = self.fault or error
         self.paused = True
@@ -129,6 +148,8 @@ class Tracker:
         # A wrapper and the module in it, or a LightningModule and its own `training_step`, are one call.
         if top.kind != LAYER or top.layer != layer or (top.key is module and layer != MODEL):
             self.facts.calls[layer, phase] += 1
+        if not top.in_layer:
+            self.facts.outer_layers[self.facts.backward_passes].add(layer)
         self.saw_compiled_code = self.saw_compiled_code or private.is_compiled(module)
         self._outline(layer, args[0] if args else None)
         self._push(stack, Scope(module, LAYER, layer, phase, task, top.in_layer or layer != MODEL))

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from torch.optim import Optimizer
+
 from trainer_plugins.attribution.assemble import Draft
 from trainer_plugins.attribution.events import SCOPE, Events, Span, Stretch
 from trainer_plugins.attribution.memory import MemoryUse, replay
@@ -77,6 +79,8 @@ class Window:
         self._stretch_start: Span | None = None
         self._spoiled: str | None = None
         self._broken = self._overflowed = self._evaluated = False
+        self._fetchers: set[object] = set()
+        self._used_fetchers: set[object] = set()
         self._first_sequence = self._recorded_from = self._skipped_from = 0
         self._first_parts: list[Part] = []
         if self._size is not None:
@@ -102,6 +106,7 @@ class Window:
     def begin_step(self) -> None:
         self._spoiled, self._broken, self._overflowed, self._step_wall = None, False, False, 0
         self._first_sequence, self._first_parts, self._evaluated = private.next_sequence(), [], False
+        self._fetchers, self._used_fetchers = set(), set()
         self.resume()
 
     def resume(self) -> None:
@@ -173,7 +178,7 @@ class Window:
             return
         optimizer_ops = _OPTIMIZER_OPS_PER_PARAMETER * sum(1 for _ in self.inventory.parameters())
         ops = max((private.next_sequence() - self._first_sequence) * OPS_PER_NODE, self._room * 1.01)
-        self._replan(StepSize(ops + optimizer_ops, optimizer_ops, facts.backward_passes))
+        self._replan(StepSize(ops + optimizer_ops, optimizer_ops, facts.alike_passes))
 
     def abandon_step(self, *, keep_memory: bool) -> None:
         """End a step that did not finish. Its times are dropped; its allocations may be what the user needs."""
@@ -274,9 +279,9 @@ class Window:
         if self.options.export_trace:
             self.recordings.append(events)
 
-    def optimizer_found(self, optimizer: object) -> None:
+    def optimizer_found(self, optimizer: Optimizer) -> None:
         if self._recording is not None:
-            self._recording.add_existing(self.inventory.optimizer_state(*self.inventory.optimizers[-1:]))
+            self._recording.add_existing(self.inventory.optimizer_state(optimizer))
 
     # Listener
 
@@ -291,6 +296,7 @@ class Window:
         if self._stretch_start is None:
             if scope.phase != DATA or self.tracker.stack()[-1].phase == DATA:
                 return
+            self._fetch_begins(getattr(scope.key, "function", None))
             if recording is None or not recording.listening:
                 self._fetch_start, scope.marker = time.time_ns(), DATA
                 return
@@ -343,12 +349,20 @@ class Window:
             self._open_stretch(OUTSIDE)
 
     def model_ran_between_steps(self) -> None:
-        """This is evaluation, so the fetches were not the next step's, and its ops should not be recorded."""
+        """Its ops are no part of a step. It may be preparing the next step's batch, or evaluating."""
         self._evaluated = True
+        self._used_fetchers |= self._fetchers
+        self._stop(drain=False)
+
+    def _fetch_begins(self, fetcher: object) -> None:
+        """If a module ran on what this function last fetched, that was evaluation and not the next step's batch."""
+        self._fetchers.add(fetcher)
+        if fetcher not in self._used_fetchers:
+            return
+        self._used_fetchers.clear()
         self._fetches = [fetch for fetch in self._fetches if fetch.step < self._step]
-        if self._recording is not None:
-            self._recording.parts = [part for part in self._recording.parts if part.step < self._step]
-            self._stop(drain=False)
+        for recording, _ in self._read:
+            recording.parts = [part for part in recording.parts if part.step < self._step]
 
     # Results
 

@@ -25,7 +25,7 @@ def open_reducer(timeout: float, warn: Callable[[str], None]) -> "Reducer | None
     group = dist.group.WORLD
     if group not in _couriers:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.distributed_c10d._get_default_store()
+        store: Any = dist.distributed_c10d._get_default_store()
         _couriers[group] = Courier(store, dist.get_rank(), dist.get_world_size(), attempt)
     return Reducer(_couriers[group], timeout, warn)
 

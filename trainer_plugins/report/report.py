@@ -84,7 +84,7 @@ class Report:
 
     @property
     def mfu(self) -> float | None:
-        """Model FLOPs utilisation, from 0 to 1, where the device's peak is known. A lower bound if ops are uncounted."""
+        """Model FLOPs utilisation, 0 to 1, where the device's peak is known. A lower bound if ops are uncounted."""
         from trainer_plugins.report.efficiency import mfu
 
         return mfu(self.data)

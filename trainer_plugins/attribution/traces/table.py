@@ -87,7 +87,7 @@ def _frozen(value: Any) -> Hashable:
     if isinstance(value, dict):
         stride = value.get("stride")
         return TensorArg(tuple(value["shape"]), value["dtype"], None if stride is None else tuple(stride))
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value  # type: ignore[no-any-return]
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 class Table:
@@ -117,7 +117,7 @@ class Table:
 
     def where(self, test: Callable[[Label], bool]) -> NDArray[np.bool_]:
         """Which of `spans` have a label that passes a test."""
-        return np.array([*map(test, self.labels)], dtype=np.bool_)[self.spans["label"]]
+        return np.array([*map(test, self.labels)], dtype=np.bool_).take(self.spans["label"])
 
     def add_spans(self, label: Label, places: Iterable[tuple[int, int, int]]) -> None:
         """Add a span for each thread, start and end."""
