@@ -142,6 +142,19 @@ def test_work_under_vmap_has_the_size_of_the_whole_batch(transform, passes):
     assert totals["flops"] == totals["timed_flops"] == passes * 2 * 64 * 8 * 16
 
 
+def test_a_tangent_is_timed_as_its_own_matmuls():
+    model, x = nn.Linear(8, 16), torch.randn(4, 8)
+    totals = profile(model, lambda: torch.func.jvp(model, (x,), (x,)), window=1, strict=True).totals()
+    # x @ W, then dx @ W and x @ dW, which torch runs although dW is zero.
+    assert totals["flops"] == totals["timed_flops"] == 3 * 2 * 4 * 8 * 16
+
+
+def test_a_timed_reduction_writes_the_bytes_of_its_result():
+    model, x = nn.Identity(), torch.randn(64, 8)
+    report = profile(model, lambda: model(x).sum(dim=1), window=1, strict=True)
+    assert report.totals()["timed_bytes"] == report.totals()["bytes"] == 4 * (64 * 8 + 64)
+
+
 def test_a_report_states_its_spread_and_the_observers_effect():
     model = nn.Linear(8, 8)
     with LayerProfiler(model, steps=[3], strict=True) as profiler:

@@ -28,6 +28,7 @@ from trainer_plugins.costs import is_composite
 
 MARKER = "trainer_plugins#"
 _MEMORY = "[memory]"
+_FILL = "aten::zeros"
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip|ur|ze|xpu|mtia)[A-Z]\w*$")
 # Ops that a non-reentrant checkpoint's early stop interrupts only after they ran, since they save their output.
 _SAVE_OUTPUT = ("softmax", "sigmoid", "tanh", "exp", "relu", "sqrt", "reciprocal")
@@ -137,7 +138,7 @@ class Reader:
             span.sequence = fields.sequence_number
         self.events.spans.append(span)
         self._last_op = event, span
-        if on_wrappers and name.startswith("aten::") and any(child.name.startswith("aten::") for child in children):
+        if on_wrappers and name.startswith("aten::") and _passes_on(children):
             # Under `vmap` this op has the shapes of one sample, and those inside it do the work.
             span.kind, self._wrapper_op = NOTE, (name, len(inputs))
             self._read(children)
@@ -304,6 +305,11 @@ def _keys(inputs: list[Any]) -> tuple[Hashable, ...]:
 def _has_wrapper(keys: tuple[Any, ...]) -> bool:
     """Whether any tensor has elements but no memory of its own."""
     return any(type(key) is tuple and (_has_wrapper(key[1:]) if key[0] is None else key[3]) for key in keys)
+
+
+def _passes_on(children: list[Any]) -> bool:
+    """A zero tangent has no memory either, but its op fills one in and then does the work itself."""
+    return next((name for child in children if (name := child.name).startswith("aten::")), _FILL) != _FILL
 
 
 def _records(keys: tuple[Any, ...]) -> Args:

@@ -61,10 +61,12 @@ def _price_signatures(data: ReportData) -> None:
         if not signature.costs:
             signature.inputs = traced.inputs
         values: Values = {"flops": traced.flops, "bytes": traced.bytes}
-        # The profiler sees no outputs, sparsity or floats. Counted calls of the same shapes do, if they all agree.
+        # The profiler sees no outputs, sparsity, floats or lists of dimensions. Counted calls of the same shapes do,
+        # if they all agree.
+        lacks_dim = signature.inputs.get("dim", 0) is None
         for name in values:
             known = {twin.get(name) for twin in twins.get(_twin_key(signature.op, signature.inputs), ())}
-            if len(known) == 1 and None not in known and (name == "flops" or values[name] is None):
+            if len(known) == 1 and None not in known and (name == "flops" or lacks_dim or values[name] is None):
                 values[name] = known.pop()
         _update(signature, values, costs.overridden(signature.op))
     data.notes = list(notes)
