@@ -205,9 +205,27 @@ def test_two_traces_of_one_rank_are_refused(tmp_path):
         import_traces(folder)
 
 
+def test_cycles_of_one_process_are_not_ranks(tmp_path):
+    for time, number in ((1766649600000000000, 3), (1766649700000000000, 8)):
+        write(tmp_path / f"host_41.{time}.pt.trace.json", training_step(0, number))
+    report = import_traces(tmp_path)
+    assert (report.world_size, report.step) == (1, 8)
+    assert any("is an earlier trace of the process" in note for note in report.notes)
+
+
+def test_ranks_that_share_a_workers_name_are_all_kept(tmp_path):
+    for rank in range(2):
+        name = f"worker.{1766649600000000000 + rank}.pt.trace.json"
+        write(tmp_path / name, training_step(), distributedInfo={"rank": rank, "world_size": 2})
+    assert import_traces(tmp_path).missing_ranks == []
+
+
 def test_command_saves_the_report_and_prints_its_layers(tmp_path, capsys):
     trace = write(tmp_path / "t.json", training_step())
-    assert main(["import", str(trace), "--log-dir", str(tmp_path / "run"), "--peak-flops", "9.6e6", "--progress"]) == 0
+    assert (
+        main(["import", str(trace), "--log-dir", str(tmp_path / "run"), "--peak-flops", "0.0096 GFLOP/s", "--progress"])
+        == 0
+    )
     (report,) = load_reports(tmp_path / "run")
     assert (own(report, "device_us"), report.mfu) == (DEVICE_US, pytest.approx(96 / 100e-6 / 9.6e6))
     printed = capsys.readouterr()

@@ -87,9 +87,10 @@ def test_a_bad_value_is_refused_in_one_line_that_names_its_option(name, typed):
         parse_options(**{name: typed})
 
 
-def test_a_thousands_separator_in_steps_is_refused_as_ambiguous():
+@pytest.mark.parametrize("steps", ["1,000", "1 000", ["1", "000", "2", "000"]], ids=str)
+def test_a_thousands_separator_in_steps_is_refused_as_ambiguous(steps):
     with pytest.raises(OptionError, match="write a thousand as 1000"):
-        parse_options(steps="1,000")
+        parse_options(steps=steps)
 
 
 def test_an_endless_list_of_steps_is_refused():

@@ -12,8 +12,9 @@ from torch import nn
 
 from tests.leftovers import installed
 from tests.training import assert_same_weights, capture
-from trainer_plugins import LayerProfiler, load_reports, profile, register_cost
+from trainer_plugins import LayerProfiler, Report, load_reports, profile, register_cost
 from trainer_plugins.costs import isolated_registry
+from trainer_plugins.report.merge import merge_reports
 from trainer_plugins.schedule import Schedule
 
 
@@ -171,6 +172,30 @@ def test_a_stored_report_takes_new_costs_without_the_model(tmp_path):
     )
     assert any("ZeroDivisionError" in note for note in report.notes)
     assert stored.totals("forward")["flops"] == 2 * 4 * 4 * 6 * 2 * 9
+
+
+def test_recosting_again_forgets_what_the_last_registry_said():
+    stored = capture(nn.Sequential(nn.Linear(4, 8)), torch.randn(2, 4))
+    with isolated_registry():
+        register_cost("aten.addmm")(lambda op, inputs, outputs: 7)
+        register_cost("aten.addmm", name="mine")(lambda op, inputs, outputs: 1 / 0)
+        first = stored.recost()
+    for value in (-3, 2**70):
+        with isolated_registry():
+            register_cost("aten.addmm", name="mine")(lambda op, inputs, outputs, value=value: value)
+            report = first.recost().recost()
+        forward = report.totals("forward")
+        assert (forward["mine"], forward["flops"], forward["timed_flops"]) == (value, 2 * 2 * 4 * 8, 2 * 2 * 4 * 8)
+        assert not any("ZeroDivisionError" in note for note in report.notes)
+
+
+def test_a_new_cost_for_ranks_of_unequal_batches_is_their_mean():
+    reports = [capture(nn.Sequential(nn.Linear(4, 8)), torch.randn(batch, 4)).data for batch in (2, 6)]
+    reports[1].context.rank = 1
+    with isolated_registry():
+        register_cost("aten.addmm")(lambda op, inputs, outputs: outputs[0].numel() * 4)
+        report = Report(merge_reports(reports, 2)).recost()
+    assert report.totals("forward")["flops"] == (2 + 6) / 2 * 8 * 4
 
 
 SCRIPT = """

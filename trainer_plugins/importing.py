@@ -28,6 +28,8 @@ MAX_RANKS = 2**20
 Location = str | os.PathLike[str]
 
 _RANK_IN_NAME = re.compile(r"rank[-_ ]?(\d{1,6})(?!\d)", re.IGNORECASE)
+# `tensorboard_trace_handler` names each cycle's trace for the process and the time.
+_CYCLE_NAME = re.compile(r"(.+)\.(\d{10,19})\.pt\.trace\.json(\.gz)?")
 _READING_SHARE = 0.6  # of the time for a file; attribution takes the rest
 
 
@@ -40,6 +42,15 @@ class _File:
     name: str
     size: int
     found: bool
+
+    @property
+    def worker(self) -> str:
+        cycle = _CYCLE_NAME.fullmatch(self.path)
+        return cycle[1] if cycle else self.path
+
+
+class _EarlierCycleError(TraceError):
+    """A later trace of the same process has been imported."""
 
 
 def import_traces(
@@ -57,17 +68,19 @@ def import_traces(
     if not locations:
         raise TraceError("No trace was given. Pass one file for each rank, or their folder.")
     files = list({file.path: file for location in locations for file in _files(os.fspath(location))}.values())
-    ranks, skipped = _Ranks(), []
+    ranks, skipped = _Ranks(), list[TraceError]()
     with _progress_bar(sys.stderr.isatty() if progress is None else progress) as bar:
         task, done = bar.add_task("", total=sum(file.size for file in files)), 0
 
         def on_done(part: float) -> None:
             bar.update(task, completed=done + part * file.size)
 
-        for file in files:
+        for file in _newest_cycles_first(files):
             bar.update(task, description=printable(posixpath.basename(file.path)))
             try:
                 _import_file(file, ranks, on_done)
+            except _EarlierCycleError as error:
+                skipped.append(error)
             except NotATraceError as error:
                 if not file.found:
                     raise
@@ -79,7 +92,7 @@ def import_traces(
     data.context.peak_flops = peak_flops or data.context.peak_flops
     data.notes += [f"Skipped a file: {error}" for error in skipped[:3]]
     if len(skipped) > 3:
-        data.notes.append(f"Skipped {len(skipped) - 3} more files that are not traces.")
+        data.notes.append(f"Skipped {len(skipped) - 3} more files.")
     return Report(data)
 
 
@@ -92,6 +105,13 @@ def _progress_bar(shown: bool) -> Progress:
 def _natural(path: str) -> list[Any]:
     """Sorts `worker10` after `worker9`, since files that name no rank are numbered in order."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d{1,18})", path))]
+
+
+def _newest_cycles_first(files: list[_File]) -> list[_File]:
+    workers: dict[str, list[_File]] = {}
+    for file in files:
+        workers.setdefault(file.worker, []).append(file)
+    return [file for own in workers.values() for file in sorted(own, key=lambda one: _natural(one.path), reverse=True)]
 
 
 def _files(location: str) -> list[_File]:
@@ -118,10 +138,13 @@ class _Ranks:
         self.reports: list[ReportData] = []
         self._names: dict[int, str] = {}
         self._world: tuple[int, str] | None = None
+        self._processes: dict[tuple[str, int | None], _File] = {}
 
     def claim(self, file: _File, header: Header) -> int:
         """A file's rank: the one that it states, else the one in its name, else the lowest that is free."""
         rank, size = header.distributed.rank, header.distributed.world_size
+        if (newest := self._processes.setdefault((file.worker, rank), file)) is not file:
+            raise _EarlierCycleError(f"{file.name} is an earlier trace of the process that wrote {newest.name}.")
         if size is not None and size > 0:
             self._world = self._world or (size, file.name)
             if size != self._world[0]:

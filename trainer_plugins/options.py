@@ -68,6 +68,8 @@ def _number(value: object, units: Mapping[str, int] | None = None) -> Decimal:
 def _whole(least: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
         number = _number(value)
+        if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", _text(value)):
+            raise ValueError("A point does not separate thousands here.")
         if number < least or number != int(number):
             raise ValueError
         return int(number)
@@ -110,9 +112,10 @@ def _items(value: object, separators: str) -> list[object]:
 
 
 def _steps(value: object) -> tuple[int, ...]:
-    if isinstance(value, str) and re.search(r"\d[, ]0\d\d(?!\d)", _text(value)):
+    items = _items(value, r"[,;\s]")
+    if any(isinstance(item, str) and re.fullmatch(r"0\d\d", item) for item in items[1:]):
         raise ValueError("Commas and spaces separate steps, so write a thousand as 1000, 1_000 or 1e3.")
-    return tuple(sorted(set(map(_whole(0), _items(value, r"[,;\s]")))))
+    return tuple(sorted(set(map(_whole(0), items))))
 
 
 def _modules(value: object) -> tuple[str, ...]:

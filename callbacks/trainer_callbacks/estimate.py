@@ -25,6 +25,8 @@ DEFAULT_SAMPLES = 160_000
 DEFAULT_IMAGE_SIZE = 224
 OPTIMIZERS = ("adamw", "sgd", "none")
 
+_CHOICES = 4
+_TOO_LONG = "positions that the config allows for"
 _TIMED = (*HOST_METRICS, *DEVICE_METRICS, "step_us")
 
 # For a config that names no class, the task that such a model is usually trained on. Order matters: BART and BERT
@@ -76,7 +78,12 @@ def estimate(
             with _NoData() as fake:
                 _make_fake(module)
                 inputs = _inputs(module, batch_size, seq_len, notes)
-                report = _count_step(module, inputs, mixed, optimizer)
+                try:
+                    report = _count_step(module, inputs, mixed, optimizer)
+                except RuntimeError as error:
+                    if too_long := [note for note in notes if _TOO_LONG in note]:
+                        raise ValueError(too_long[0]) from error
+                    raise
 
     setup = [f"{name} {list(value.shape)}" for name, value in inputs.items() if isinstance(value, torch.Tensor)]
     setup += [f"{_name(weights)} weights", *([f"{_name(mixed)} autocast"] if mixed else [])]
@@ -225,14 +232,16 @@ def _inputs(module: Any, batch_size: int, seq_len: int | None, notes: list[str])
 
     def tokens() -> torch.Tensor:
         if limit and length > limit:
-            notes.append(f"{length} tokens are more than the {limit} positions that the config allows for.")
+            notes.append(f"{length} tokens are more than the {limit} {_TOO_LONG}.")
         return torch.zeros(batch_size, length, dtype=torch.long)
 
     def floats(*shape: int) -> torch.Tensor:
         return torch.zeros(batch_size, *shape, dtype=module.dtype)
 
     inputs: dict[str, Any] = {}
-    if main == "input_ids":
+    if main == "input_ids" and type(module).__name__.endswith("MultipleChoice"):
+        inputs[main] = torch.stack([tokens()] * _CHOICES, dim=1)
+    elif main == "input_ids":
         inputs[main] = tokens()
         if "return_loss" in accepted and hasattr(config, "vision_config"):
             inputs |= {"pixel_values": floats(*_image_shape(config)), "return_loss": True}

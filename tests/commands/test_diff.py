@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -30,6 +31,7 @@ def runs(tmp_path):
         (["flops=10%"], 0),
         (["flops=5%"], 1),
         (["FLOPs=5%"], 1),
+        (["time=0%", "params=0%"], 0),
         (["ops=0%", "step_us=0%", "param_bytes=0%"], 0),
         (["ops=0%", "flops=5%"], 1),
     ],
@@ -57,6 +59,7 @@ def test_a_total_that_shrank_passes(runs):
         (["--fail-above=flops"], "Write METRIC=N%"),
         (["--sort=speed"], "'speed' was not measured"),
         (["--step=6"], "no report of step 6"),
+        (["--output=change.html"], "not html"),
     ],
 )
 def test_bad_input_is_one_line_and_status_2(runs, capsys, options, cause):
@@ -74,6 +77,30 @@ def test_a_folder_stands_for_its_newest_capture_unless_a_step_is_named(tmp_path,
         document = json.loads(capsys.readouterr().out)
         assert (document["a"]["step"], document["b"]["step"], document["totals"]["flops"]["delta"]) == (5, 50, 2000)
         assert document["gates"][0]["failed"]
+
+
+def test_a_limit_never_passes_on_a_capture_that_was_not_meant(runs, capsys, monkeypatch):
+    monkeypatch.chdir(runs[1])
+    assert main(["diff", "", runs[1], "--fail-above=flops=5%"]) == 2
+    assert "The path is empty" in capsys.readouterr().err
+    newest = Path(save(runs[0], 5000, step=6))
+    newest.write_bytes(newest.read_bytes()[:50])
+    assert main(["diff", runs[1], runs[0], "--fail-above=flops=5%"]) == 2
+    assert newest.name in capsys.readouterr().err
+
+
+def test_a_report_compared_with_itself_says_so(runs, capsys):
+    assert main(["diff", runs[0], runs[0], "--fail-above=flops=0%"]) == 0
+    assert "A and B are the same file." in capsys.readouterr().out
+
+
+def test_the_output_never_replaces_an_input(runs, tmp_path):
+    baseline = Path(save(tmp_path / "c", 1000))
+    content = baseline.read_bytes()
+    (tmp_path / "link").symlink_to(baseline)
+    for output in (baseline, tmp_path / "link"):
+        assert main(["diff", str(baseline), runs[1], "-o", str(output)]) == 2
+    assert baseline.read_bytes() == content
 
 
 NAMES = ["self_attn", "a|b", "a\\|b", "`x`", "<img src=x>", "[a](b)", "**b**", "@team #1", "_x_", "&amp;", "~~x~~"]

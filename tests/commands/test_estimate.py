@@ -150,3 +150,22 @@ def test_a_missing_or_broken_file_is_named(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": ')
     with pytest.raises(ValueError, match=r"config\.json is not a model config.*line 1"):
         estimate(str(tmp_path))
+
+
+def test_multiple_choice_runs_four_sequences_for_each_example(saved):
+    settings = {"model_type": "bert", "vocab_size": 96, **SIZES}
+    choices = estimate(saved(settings | {"architectures": ["BertForMultipleChoice"]}), batch_size=1, seq_len=8)
+    plain = estimate(saved(settings), batch_size=4, seq_len=8)
+    assert flops(choices)["bert.encoder", "forward"] == flops(plain)["bert.encoder", "forward"]
+
+
+def test_a_sequence_that_the_model_cannot_take_is_named(saved):
+    with pytest.raises(ValueError, match="600 tokens are more than the 512 positions"):
+        estimate(saved({"model_type": "bert", "vocab_size": 96, **SIZES}), seq_len=600)
+
+
+def test_only_attention_that_every_device_leaves_unfused_is_a_finding(saved):
+    config = saved({"model_type": "bert", "vocab_size": 96, **SIZES})
+    assert estimate(config, attention="sdpa").findings() == []
+    (finding,) = estimate(config, attention="eager").findings()
+    assert "CPU" not in finding["message"]

@@ -56,6 +56,13 @@ def test_json_stays_strict_with_an_infinite_argument(run, report):
     ] * 2
 
 
+def test_a_finding_is_listed_for_each_of_its_layers_at_any_depth(report, monkeypatch):
+    finding = {"layer": "layers.0.attn", "layers": ["layers.0.attn", "layers.1.attn"]}
+    monkeypatch.setattr(Report, "findings", lambda *_: [finding])
+    for options, listed in (("--layer=layers.1", [finding]), ("--depth=1", [finding]), ("--layer=head", [])):
+        assert json.loads(report("--format=json", "--rows=findings", options)) == listed
+
+
 def test_depth_sort_and_rows_also_shape_json(report):
     rows = json.loads(report("--format", "json", "--rows", "memory", "--depth", "1", "--sort", "params"))
     assert [row["layer"] for row in rows][:3] == ["", "layers", "head"]

@@ -71,6 +71,9 @@ def test_a_python_that_lacks_the_package_says_so_and_trains_on(tmp_path):
     [
         ("--steps ten", "Option steps must be"),
         ("--setps 3", "--steps"),
+        ("--strict true", "A switch takes no value"),
+        ("--every 1.000", "A point does not separate thousands"),
+        ("--memory-limit 1.5", "Option memory_limit must be"),
         ("--window 0 --no-count", "nothing to capture"),
         ("--config missing.yaml", "Could not read missing.yaml"),
         ("--costs missing.py", "missing.py, and there is no such file"),

@@ -45,6 +45,26 @@ def test_the_glance_has_the_step_and_its_phases():
     assert phases == ["16.0 ms", "32.0 ms", "5.00 ms"]
 
 
+def test_waiting_for_another_rank_makes_no_layer_look_slow():
+    data = stack()
+    data.cells.append(Cell("head", "communication", {"host_us": 47_000.0}, [47_000.0] * 3))
+    assert row(text(data), "head").items() >= {"Share": "12%", "Time": "12.0 ms", "Comm.": "47.0 ms"}.items()
+    narrow = text(data, width=80, sort="time")
+    assert "Comm." in narrow
+    assert narrow.index("layers.0-3") < narrow.index("└ head")
+
+
+def test_a_stall_in_the_only_detailed_step_shows_in_the_spread():
+    data = stack()
+    data.context.step_times_us, data.context.outlined = [80_000, 50_000, 50_000], [False, True, True]
+    assert Report(data).spread_us == pytest.approx(30_000 / 3**0.5)
+
+
+def test_the_peak_is_set_against_a_budget():
+    assert "peak 9.00 MB (1.00 MB over the budget of 8.00 MB)" in prose(stack(), memory_budget=8 * 10**6)
+    assert "peak 9.00 MB of 20.0 MB" in prose(stack(), memory_budget=20 * 10**6)
+
+
 def test_findings_come_before_the_numbers():
     data = stack()
     data.cells.append(Cell("(outside)", "data", {"host_us": 60_000.0}, [60_000.0] * 3))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainer_plugins.commands.output import OutputOption, emit, wants_color
+from trainer_plugins.commands.output import OutputOption, emit, protect_inputs, wants_color
 
 LIMIT_EXCEEDED = 1
 
@@ -17,7 +17,7 @@ class Format(str, Enum):
     markdown = "markdown"
 
 
-_ENDINGS = {"json": Format.json, "md": Format.markdown}
+_ENDINGS = {"json": Format.json, "md": Format.markdown, "markdown": Format.markdown}
 
 
 def command(
@@ -53,9 +53,14 @@ def command(
     from trainer_plugins.views.diff import render_json, render_markdown, render_text
 
     limits = [parse_limit(text) for text in fail_above or ()]
-    before = newest_report(a, step if step_a is None else step_a)
-    after = newest_report(b, step if step_b is None else step_b)
-    chosen = output_format or _ENDINGS.get((output or "").rpartition(".")[2].lower(), Format.table)
+    ending = (output or "").rpartition(".")[2].lower()
+    if output_format is None and ending in ("html", "csv"):
+        raise ValueError(f"diff writes a table, json or markdown, not {ending}. Choose another --output, or --format.")
+    chosen = output_format or _ENDINGS.get(ending, Format.table)
+    # A limit must not pass on an older capture because the newest is damaged.
+    before = newest_report(a, step if step_a is None else step_a, skip_damaged=not limits)
+    after = newest_report(b, step if step_b is None else step_b, skip_damaged=not limits)
+    protect_inputs([before, after], output)
     result = diff(before, after, metric=sort, fold=chosen is not Format.json if fold is None else fold)
     gates = [check(result, limit) for limit in limits]
     if chosen is Format.table:

@@ -18,7 +18,7 @@ def command(
         typer.Option(metavar="DIR", help="Save the report in this run folder, for TensorBoard and `report`."),
     ] = None,
     peak_flops: Annotated[
-        float | None, typer.Option(metavar="N", help="The device's peak FLOP/s, such as 989e12, for MFU.")
+        str | None, typer.Option(metavar="RATE", help="The device's peak FLOP/s, such as 989e12, for MFU.")
     ] = None,
     depth: DepthOption = None,
     sort: SortOption = None,
@@ -28,11 +28,18 @@ def command(
 ) -> None:
     """Turn torch.profiler traces into a report by layer."""
     from trainer_plugins.importing import import_traces
+    from trainer_plugins.options import check_options
     from trainer_plugins.report.glyphs import printable
 
-    report = import_traces(traces, peak_flops=peak_flops, progress=progress)
+    peak = check_options({"peak_flops": peak_flops}).get("peak_flops")
+    report = import_traces(traces, peak_flops=peak, progress=progress)
     path = None if log_dir is None else report.save(log_dir)
-    show([report], Format.table, rows=None, output=None, depth=depth, sort=sort, layer=None, memory_budget=None)
+    try:
+        show([report], Format.table, rows=None, output=None, depth=depth, sort=sort, layer=None, memory_budget=None)
+    except ValueError as error:
+        if path is None:
+            raise
+        raise ValueError(f"{error} The report was saved as {path}.") from None
     if log_dir is None:
         emit("\nNothing was saved. Add --log-dir DIR to keep the report.")
     else:

@@ -71,6 +71,17 @@ def choose_format(given: Format | None, rows: Rows | None, output: str | None) -
     return chosen
 
 
+def protect_inputs(reports: "list[Report]", output: str | None) -> None:
+    from trainer_plugins.report.storage import resolve
+
+    def place(url: str) -> tuple[object, str]:
+        fs, path = resolve(url)
+        return fs, path if "://" in url else os.path.realpath(path)
+
+    if output and any(place(output) == place(str(report.path)) for report in reports):
+        raise ValueError(f"{output} is the report itself. Choose another --output.")
+
+
 def show(
     reports: "list[Report]",
     output_format: Format,
@@ -109,6 +120,8 @@ def show(
 
         table = rows or (Rows.layers if layer is None else Rows.ops)
         found = select_rows(reports[-1], table.value, depth=depth, sort=sort, layer=layer, memory_budget=memory_budget)
+        if not found and output_format is Format.csv:
+            print(f"There are no {table.value} to list, so the CSV is empty.", file=sys.stderr)
         emit(render_json(found) if output_format is Format.json else render_csv(found), output, encoding="utf-8")
 
 

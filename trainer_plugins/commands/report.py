@@ -16,6 +16,7 @@ from trainer_plugins.commands.output import (
     RowsOption,
     SortOption,
     choose_format,
+    protect_inputs,
     show,
 )
 from trainer_plugins.report.glyphs import printable
@@ -47,8 +48,7 @@ def command(
         reports = storage.newest_reports(path, PAGE_REPORTS)
     else:
         reports = [storage.newest_report(path, step)]
-    if output and any(storage.resolve(output) == storage.resolve(str(report.path)) for report in reports):
-        raise ValueError(f"{output} is the report itself. Choose another --output.")
+    protect_inputs(reports, output)
     if reports[-1].path != path and sys.stderr.isatty():
         print(printable(f"Reading {reports[-1].path}"), file=sys.stderr)
     if costs:

@@ -12,7 +12,7 @@ import typer
 
 import trainer_callbacks
 from trainer_callbacks.switch import VARIABLE, environment_options
-from trainer_plugins.options import MEANINGS, check_options, override_options
+from trainer_plugins.options import MEANINGS, as_flag, check_options, override_options
 
 # Whatever follows the command's name is the command's own, with or without `--`.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -51,6 +51,9 @@ def command(
     """Run a command with profiling on in every Lightning or Hugging Face Trainer that it starts."""
     from trainer_callbacks.config import read_config
 
+    # `true` is a program too, and would succeed with nothing trained.
+    if len(arguments) > 1 and as_flag(arguments[0]) is not None:
+        raise ValueError(f"{arguments[0]!r} is not a command. A switch takes no value: write --strict or --no-strict.")
     given = {name: context.params[name] for name in MEANINGS} | {
         "steps": ",".join(steps) if steps else None,
         "costs": costs or None,

@@ -2,7 +2,7 @@
 
 from trainer_plugins.costs.flops import is_matmul_class, needs_requires_grad
 from trainer_plugins.costs.loading import load_cost_modules
-from trainer_plugins.costs.pricing import Price, price
+from trainer_plugins.costs.pricing import Price, failure_lead, price
 from trainer_plugins.costs.registry import (
     custom_metrics,
     isolated_registry,
@@ -19,6 +19,7 @@ __all__ = [
     "TracedPrice",
     "custom_metrics",
     "dtype_size",
+    "failure_lead",
     "is_composite",
     "is_matmul_class",
     "isolated_registry",

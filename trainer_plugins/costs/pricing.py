@@ -1,6 +1,5 @@
 """Prices one call of an op: the user's functions first, then the built-in rules."""
 
-import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,8 @@ from trainer_plugins.costs.tensors import Inputs, Outputs
 from trainer_plugins.costs.traffic import count_bytes
 
 Number = int | float
+
+_LARGEST, _LARGEST_EXACT = 1e300, 2**53
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,11 +110,17 @@ def _call_user(
     if not isinstance(value, numbers.Real):
         return None, f"returned a {type(value).__name__}, not a number"
     number = int(value) if isinstance(value, numbers.Integral) else float(value)
-    if not -math.inf < number < math.inf or (number < 0 and metric in registry.BUILT_IN_METRICS):
+    if not abs(number) < _LARGEST or (number < 0 and metric in registry.BUILT_IN_METRICS):
         return None, f"returned {number}"
-    return number, ""
+    # Sums of costs must fit the 64-bit integers that ranks exchange.
+    return float(number) if abs(number) > _LARGEST_EXACT else number, ""
+
+
+def failure_lead(metric: str, op: str) -> str:
+    """How the note about a failed function begins."""
+    return f"{metric} is missing for {op}: "
 
 
 def _note(function: Callable[..., Any], metric: str, op: str, problem: str) -> str:
     name = getattr(function, "__name__", type(function).__name__)
-    return f"{metric} is missing for {op}: the cost function {name} {problem}. Fix it, then call Report.recost()."
+    return f"{failure_lead(metric, op)}the cost function {name} {problem}. Fix it, then call Report.recost()."

@@ -29,11 +29,11 @@ class Block:
     children: list["Block"] = field(default_factory=list)
     structure: int = 0
 
-    def values(self, metric: str, phase: str | None = None) -> list[Number | None]:
+    def values(self, metric: str, phase: str | None = None, without: str | None = None) -> list[Number | None]:
         """A column of `layers()` or `memory()`, for one phase or for each."""
         if metric.removeprefix("self_") in MEMORY_METRICS:
             return [self.memory[metric]]
-        return [row[metric] for name, row in self.phases.items() if phase in (None, name)]
+        return [row[metric] for name, row in self.phases.items() if phase in (None, name) and name != without]
 
     def walk(self) -> Iterator["Block"]:
         pending = [self]

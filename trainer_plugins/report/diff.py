@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct, field
@@ -23,6 +23,7 @@ NOISY_METRICS = frozenset(("step_us", "host_us", "device_us", "sync_us", *COUNTE
 STATE_METRICS = ("param_bytes", "grad_bytes", "optimizer_bytes")
 # These repeat `flops` and `bytes`, so they only speak for reports that have no counted step.
 STAND_INS = {"timed_flops": "flops", "timed_bytes": "bytes"}
+_WORDS = {"time": "step_us", "memory": "peak_bytes", "params": "param_bytes"}
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -108,6 +109,8 @@ def diff(a: Report, b: Report, *, metric: str | None = None, fold: bool = False)
     shared = [name for name in before if before[name] is not None and after.get(name) is not None]
     unmeasured = {name: _why(name, a, before, b, after) for name in {**before, **after} if name not in shared}
     time = next((name for name in ("device_us", "host_us") if name in shared), None)
+    if metric is not None:
+        metric = metric_named(metric, {**before, **after})
     cells = _cell_table(a.data), _cell_table(b.data)
     drift = noise.drift(_unchanged_times(*cells, shared, time))
     scales = {name: max(abs(before[name] or 0), abs(after[name] or 0)) for name in shared}
@@ -134,6 +137,12 @@ def diff(a: Report, b: Report, *, metric: str | None = None, fold: bool = False)
         total_of(result, metric)
     result.notes = list(_notes(a.data, b.data, result))
     return result
+
+
+def metric_named(word: str, known: Container[str]) -> str:
+    """The metric that a person means by a word such as `FLOPs` or `time`."""
+    lower = word.strip().lower()
+    return next((name for name in (word, lower, _WORDS.get(lower, "")) if name in known), word)
 
 
 def total_of(result: Diff, metric: str) -> Change:
@@ -251,7 +260,7 @@ class _Rows:
         fold: bool,
     ) -> None:
         self.scales, self.model, self.times, self.types = scales, model, times, types
-        self.metric = {"step_us": "host_us", "peak_bytes": "retained_bytes"}.get(metric or "", metric)
+        self.metric = {"step_us": model.metric, "peak_bytes": "retained_bytes"}.get(metric or "", metric)
         self.fold = fold
         # Beside device time, host time mostly measures who happened to wait for the device.
         quiet = {name for name, counted in STAND_INS.items() if counted in scales}
@@ -342,7 +351,11 @@ def _summed(parts: list[dict[str, Change]]) -> dict[str, Change]:
 
 
 def _notes(a: ReportData, b: ReportData, result: Diff) -> Iterator[str]:
+    if result.a.path is not None and result.a.path == result.b.path:
+        yield "A and B are the same file."
     settings = {
+        "kind of capture": (a.context.source, b.context.source),
+        "source of memory figures": (a.memory.source or None, b.memory.source or None),
         "device": (a.context.device_name or a.context.device, b.context.device_name or b.context.device),
         "number of ranks": (a.world_size, b.world_size),
         "number of micro-batches": (a.context.micro_batches, b.context.micro_batches),

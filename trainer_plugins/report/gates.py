@@ -5,7 +5,7 @@ import re
 
 from msgspec import Struct
 
-from trainer_plugins.report.diff import Change, Diff, total_of
+from trainer_plugins.report.diff import Change, Diff, metric_named, total_of
 
 _LIMIT = re.compile(r"\s*([^=]*[^=\s])\s*=\s*\+?(\d{1,9}(?:\.\d*|,\d{1,2})?|\.\d+)\s*%\s*")
 
@@ -33,8 +33,7 @@ def parse_limit(text: str) -> Limit:
 
 def check(result: Diff, limit: Limit) -> Gate:
     """Raises ValueError if either report lacks the metric: a gate that cannot see must not pass."""
-    known = [*result.totals, *result.unmeasured]
-    metric = limit.metric if limit.metric in known or limit.metric.lower() not in known else limit.metric.lower()
+    metric = metric_named(limit.metric, [*result.totals, *result.unmeasured])
     change = total_of(result, metric)
     allowed = abs(change.a) * limit.percent / 100
     return Gate(metric, limit.percent, change, change.delta > allowed and not math.isclose(change.delta, allowed))

@@ -34,13 +34,13 @@ def title(report: Report) -> str:
     return " · ".join(filter(None, parts))
 
 
-def facts(report: Report) -> list[tuple[str, str]]:
+def facts(report: Report, memory_budget: int | None = None) -> list[tuple[str, str]]:
     """Labels and their text. A fact that does not apply, such as device time on a CPU, is left out."""
     found = {
         "Time": _time(report),
         "Device": _device(report),
         "Work": _work(report),
-        "Memory": _memory(report),
+        "Memory": _memory(report, memory_budget),
         "State": _state(report),
         "Ranks": _ranks(report),
         "Traffic": _collectives(report),
@@ -113,15 +113,20 @@ def _work(report: Report) -> Iterator[str]:
         yield bound + units.flop_rate(report.flops_per_s)
         mfu = report.mfu
         yield f"MFU {units.DASH} (peak_flops is not known)" if mfu is None else f"MFU {bound}{units.percent(mfu)}"
+        if mfu is not None and mfu > 1 and report.context.peak_flops:
+            yield f"check peak_flops, which is only {units.flop_rate(report.context.peak_flops)}"
 
 
-def _memory(report: Report) -> Iterator[str]:
+def _memory(report: Report, budget: int | None) -> Iterator[str]:
     memory = report.data.memory
     peak = f"peak {units.size(report.peak_bytes)}"
     if report.peak_bytes is None:
         peak += " (see the notes)"
     else:
-        peak += f" of {units.size(memory.capacity_bytes)}" if memory.capacity_bytes else ""
+        if budget and report.peak_bytes > budget:
+            peak += f" ({units.size(report.peak_bytes - budget)} over the budget of {units.size(budget)})"
+        elif room := budget or memory.capacity_bytes:
+            peak += f" of {units.size(room)}"
         peak += f" on rank {report.peak_rank}" if report.world_size > 1 else ""
         if memory.peak_owner:
             layer, phase = memory.peak_owner

@@ -43,16 +43,19 @@ def _price_signatures(data: ReportData) -> None:
     from trainer_plugins import costs
 
     twins: dict[Hashable, list[Values]] = defaultdict(list)
-    notes: dict[str, None] = dict.fromkeys(data.notes)
+    notes: dict[str, None] = {}
+    outdated: set[str] = set()
     for index in sorted({row.signature for row in data.ops}) if _was_counted(data) else ():
         signature = data.signatures[index]
         priced = costs.price(signature.op, signature.inputs, signature.outputs)
         _update(signature, priced.values, costs.overridden(signature.op))
+        outdated.update(costs.failure_lead(metric, signature.op) for metric in priced.values)
         notes.update(dict.fromkeys(priced.notes))
         twins[_twin_key(signature.op.rpartition(".")[0], signature.inputs)].append(signature.costs)
     for index in sorted({row.signature for row in data.timings}):
         signature = data.signatures[index]
-        if signature.costs and not costs.overridden(signature.op) and None not in signature.costs.values():
+        may_change = costs.overridden(signature.op) or _twin_key(signature.op, signature.inputs) in twins
+        if signature.costs and not may_change and None not in signature.costs.values():
             continue
         if signature.op.startswith(_POINTWISE_KERNELS):
             signature.costs = {"flops": 0, "bytes": None}
@@ -69,7 +72,8 @@ def _price_signatures(data: ReportData) -> None:
             if len(known) == 1 and None not in known and (name == "flops" or lacks_dim or values[name] is None):
                 values[name] = known.pop()
         _update(signature, values, costs.overridden(signature.op))
-    data.notes = list(notes)
+    leads = tuple(outdated)
+    data.notes = list(dict.fromkeys([*(note for note in data.notes if not note.startswith(leads)), *notes]))
     data.extra_metrics = list(dict.fromkeys([*data.extra_metrics, *costs.custom_metrics()]))
 
 
@@ -116,7 +120,8 @@ def _sums(data: ReportData) -> dict[Owner, Values]:
 def _apply(data: ReportData, after: dict[Owner, Values], before: dict[Owner, Values]) -> None:
     """Move each cell by the change in its rows' sums.
 
-    Across ranks a cell is a mean, and its rows are one rank's, so the change is scaled by their ratio of ops.
+    Across ranks a cell is a mean, and its rows are one rank's, so the change is scaled by their ratio: of the metric
+    itself, or of ops for a new one.
     """
     cells = {(cell.layer, cell.phase): cell for cell in data.cells}
     for owner, values in after.items():
@@ -133,7 +138,9 @@ def _apply(data: ReportData, after: dict[Owner, Values], before: dict[Owner, Val
             if value is None:
                 stored[name] = None
             elif value != previous:
-                stored[name] = max(0, (stored.get(name) or 0) + (value - (previous or 0)) * scale)
+                mean = stored.get(name) or 0
+                ratio = 1 if mean == previous != 0 else mean / previous if previous else scale
+                stored[name] = value * ratio + (0 if previous else mean)
 
 
 def _list_gaps(data: ReportData) -> None:

@@ -34,7 +34,7 @@ class Report:
     @property
     def spread_us(self) -> float | None:
         """The standard deviation of `step_us` over the timed steps."""
-        return tables.spread(self.context.step_times_us, self.context.outlined)
+        return tables.spread(self.context.step_times_us)
 
     @property
     def peak_bytes(self) -> int | None:

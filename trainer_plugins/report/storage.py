@@ -148,13 +148,15 @@ def load_reports(path: Location) -> list[Report]:
     return reports
 
 
-def newest_report(path: Location, step: int | None = None) -> Report:
+def newest_report(path: Location, step: int | None = None, *, skip_damaged: bool = True) -> Report:
     """The readable report that was written last, of all steps or of one."""
-    return newest_reports(path, 1, step)[0]
+    return newest_reports(path, 1, step, skip_damaged=skip_damaged)[0]
 
 
-def newest_reports(path: Location, count: int, step: int | None = None) -> list[Report]:
+def newest_reports(path: Location, count: int, step: int | None = None, *, skip_damaged: bool = True) -> list[Report]:
     """The `count` readable reports that were written last, oldest first. There is at least one."""
+    if not os.fspath(path).strip():  # An unset shell variable must not stand for the working directory.
+        raise ReportError("The path is empty. Name a report file or a run's folder.")
     if not _is_folder(path):
         report = read_report(path)
         if step is not None and report.step != step:
@@ -168,7 +170,8 @@ def newest_reports(path: Location, count: int, step: int | None = None) -> list[
         steps = [str(known) for known in sorted({file.step for file in files}) if known >= 0]
         listed = ", ".join(steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-6:]])
         raise ReportError(f"{path} holds no report of step {step}. Its steps are: {listed or 'none'}.")
-    return _read_some(sorted(wanted, key=lambda file: (file.created, file.step), reverse=True), count)[::-1]
+    wanted.sort(key=lambda file: (file.created, file.step), reverse=True)
+    return _read_some(wanted if skip_damaged else wanted[:count], count)[::-1]
 
 
 def _read_some(files: Iterable[ReportFile], count: int) -> list[Report]:

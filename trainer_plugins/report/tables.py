@@ -47,22 +47,12 @@ def per_second(amount: Number | None, time_us: Number | None) -> float | None:
     return None if amount is None or not time_us else amount / time_us * 1e6
 
 
-def spread(times: list[float], outlined: list[bool]) -> float | None:
-    """The standard deviation of a time over the window.
-
-    Outlined steps carry less of the observer's overhead, so each kind of step is compared with its own mean.
-    """
-    groups = defaultdict(list)
-    for time, kind in zip_longest(times, outlined[: len(times)], fillvalue=False):
-        groups[kind].append(time)
-    freedom = len(times) - len(groups)
-    if freedom < 1:
+def spread(times: list[float]) -> float | None:
+    """The standard deviation of a time over the window."""
+    if len(times) < 2:
         return None
-    squares = 0.0
-    for group in groups.values():
-        mean = sum(group) / len(group)
-        squares += sum((time - mean) ** 2 for time in group)
-    return math.sqrt(squares / freedom)
+    mean = sum(times) / len(times)
+    return math.sqrt(sum((time - mean) ** 2 for time in times) / (len(times) - 1))
 
 
 def _add_cell(total: Cell, part: Cell) -> None:
@@ -77,7 +67,7 @@ def _columns(data: ReportData, names: list[str], cell: Cell, prefix: str = "") -
     time = row[prefix + time_metric(data)]
     row[prefix + "flops_per_s"] = per_second(row[prefix + "timed_flops"], time)
     row[prefix + "bytes_per_s"] = per_second(row[prefix + "timed_bytes"], time)
-    row[prefix + "spread_us"] = spread(cell.steps_us or [0.0] * data.timed_steps, data.context.outlined)
+    row[prefix + "spread_us"] = spread(cell.steps_us or [0.0] * data.timed_steps)
     if "cycles" in names:
         cycles, instructions = row[prefix + "cycles"], row.get(prefix + "instructions")
         row[prefix + "ipc"] = instructions / cycles if cycles and instructions is not None else None

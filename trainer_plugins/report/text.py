@@ -22,7 +22,7 @@ from trainer_plugins.report.grid import BOLD, CYAN, DIM, YELLOW, Column, Screen,
 from trainer_plugins.report.op_list import Op, op_sections
 from trainer_plugins.report.report import Report
 from trainer_plugins.report.selection import MODEL_LABEL, find_layers, layers_below
-from trainer_plugins.report.tree import SELF_LABEL, Line, Measure, layer_tree, leading_measure, sort_measure
+from trainer_plugins.report.tree import SELF_LABEL, Line, Measure, layer_tree, leading_measure, sort_measure, work_time
 
 DEFAULT_WIDTH = 120
 
@@ -50,7 +50,7 @@ def render(
 
     parts = [screen.paragraph(glance.title(report), style=BOLD)]
     if layers is None:
-        parts += [_findings(report, screen, memory_budget), _facts(report, screen)]
+        parts += [_findings(report, screen, memory_budget), _facts(report, screen, memory_budget)]
     parts += [_phases(report, screen, layers), tree.table(), tree.legend()]
     if layers is not None:
         parts.append(_ops(report, screen, layers_below(report.data, layers, depth), measure))
@@ -68,8 +68,8 @@ def _findings(report: Report, screen: Screen, memory_budget: int | None) -> list
     return lines
 
 
-def _facts(report: Report, screen: Screen) -> list[str]:
-    facts = glance.facts(report)
+def _facts(report: Report, screen: Screen, memory_budget: int | None) -> list[str]:
+    facts = glance.facts(report, memory_budget)
     return [line for label, text in facts for line in screen.paragraph(text, f"{label:<10}", lead_style=BOLD)]
 
 
@@ -145,10 +145,10 @@ class _Tree:
             columns += self._column("Ops", Measure("ops"))
             columns += self._column("Moved", Measure("bytes"), spare=3)
         else:
-            columns += self._column(_time_heading(time), Measure(time), spare=1)
+            columns += self._column(_time_heading(time), work_time(report), spare=1)
             columns += self._by_phase(time, "")
-            columns += self._column("Comm.", Measure(time, COMMUNICATION), spare=2)
-            columns += self._column("Host", Measure("host_us"), spare=3)
+            columns += self._column("Comm.", Measure(time, COMMUNICATION))
+            columns += self._column("Host", Measure("host_us"), spare=3) if time != "host_us" else []
             columns += self._column("FLOPs", Measure(flops))
             columns += self._column("Ops", Measure("ops"))
         columns += self._column("Retained", Measure("retained_bytes"))
@@ -167,6 +167,10 @@ class _Tree:
             keys.append("×N sums N identical copies, as do the lines below it.")
         if any(line.own for line in self._lines):
             keys.append(f"{SELF_LABEL} is a layer's own code.")
+        if any(measure.phase == COMMUNICATION for measure in self._shown):
+            keys.append(f"Share and {_time_heading(self._report.time_metric)} leave out Comm.")
+        if Measure("param_bytes") in self._shown and (ranks := self._report.data.ranks) and ranks.holders:
+            keys.append(f"Params are those on rank {self._report.peak_rank}.")
         if Measure("retained_bytes") in self._shown:
             keys.append("Retained is memory kept for backward.")
         if any(line.closed or line.rest for line in self._lines):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from trainer_plugins.report import tables
 from trainer_plugins.report.blocks import Block, Folding, Lag, link_blocks
 from trainer_plugins.report.folding import fold_names
-from trainer_plugins.report.format import BACKWARD, FORWARD, MEMORY_METRICS, MODEL, RECOMPUTE, Number
+from trainer_plugins.report.format import BACKWARD, COMMUNICATION, FORWARD, MEMORY_METRICS, MODEL, RECOMPUTE, Number
 from trainer_plugins.report.glance import flops_metric
 from trainer_plugins.report.report import Report
 from trainer_plugins.report.selection import MODEL_LABEL
@@ -22,10 +22,11 @@ _SELF_SHARE = 0.01
 
 @dataclass(frozen=True)
 class Measure:
-    """A column of `layers()` or `memory()`, in one phase or summed over all."""
+    """A column of `layers()` or `memory()`, in one phase or summed over all, perhaps `without` one."""
 
     metric: str
     phase: str | None = None
+    without: str | None = None
 
 
 @dataclass(eq=False)
@@ -61,7 +62,7 @@ class Line:
         if measure.metric == "ipc":
             cycles, instructions = self.value(Measure("cycles")), self.value(Measure("instructions"))
             return instructions / cycles if cycles and instructions is not None else None
-        values = [value for block in self.blocks for value in block.values(metric, measure.phase)]
+        values = [value for block in self.blocks for value in block.values(metric, measure.phase, measure.without)]
         known = [value for value in values if value is not None]
         return sum(known) if known or not values else None
 
@@ -76,16 +77,23 @@ class Line:
             yield from child.walk((*last, child is self.children[-1]))
 
 
+def work_time(report: Report, prefix: str = "") -> Measure:
+    """Time without communication, in which the layers of a fast rank wait for a slow one."""
+    communicates = any(cell.phase == COMMUNICATION for cell in report.data.cells)
+    return Measure(prefix + report.time_metric, without=COMMUNICATION if communicates else None)
+
+
 def leading_measure(report: Report) -> Measure:
     """What shares are shares of: time, or else the best thing that was counted."""
     totals = report.totals()
-    return Measure(next((name for name in (report.time_metric, "flops", "ops") if totals[name]), report.time_metric))
+    metric = next((name for name in (report.time_metric, "flops", "ops") if totals[name]), report.time_metric)
+    return work_time(report) if metric == report.time_metric else Measure(metric)
 
 
 def sort_measure(report: Report, sort: str) -> Measure:
     """What `--sort` names."""
     time = report.time_metric
-    words = {"time": Measure(time), "self": Measure(f"self_{time}"), "flops": Measure(flops_metric(report))}
+    words = {"time": work_time(report), "self": work_time(report, "self_"), "flops": Measure(flops_metric(report))}
     words |= {phase: Measure(time, phase) for phase in (FORWARD, BACKWARD, RECOMPUTE)}
     words |= {"memory": Measure("retained_bytes"), "params": Measure("param_bytes"), "ops": Measure("ops")}
     metrics = [*tables.metric_names(report.data), *MEMORY_METRICS]

@@ -84,6 +84,7 @@ def parse_size(text: str) -> int:
     if match:
         power = "kmgtp".index(match[2].lower()) + 1 if match[2] else 0
         amount: float = float(match[1]) * (1024 if match[3] else 1000) ** power
-        if 1 <= amount < math.inf:
+        # A small number with no unit is more likely to mean gigabytes than bytes.
+        if (1 if match[0][-1].isalpha() else 1000) <= amount < math.inf:
             return round(amount)
     raise ValueError(f"{text!r} is not a size. Write it like 8GB, 7.5GiB or 512MB.")

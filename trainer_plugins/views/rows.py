@@ -10,6 +10,8 @@ from trainer_plugins.report.selection import find_layers, layers_below
 from trainer_plugins.report.tables import Row
 from trainer_plugins.report.tree import sort_measure
 
+_NEAREST_COLUMN = {"ops": "count", "timed_flops": "flops", "retained_bytes": "at_peak_bytes"}
+
 
 def select_rows(
     report: Report,
@@ -22,13 +24,16 @@ def select_rows(
 ) -> list[Row]:
     """The rows of a table such as `"layers"`: all of them, or those of `layer` and down to `depth`."""
     rows: list[Row] = report.findings(memory_budget) if table == "findings" else getattr(report, table)()
-    if layer is not None or depth is not None:
+    if table == "findings":  # A finding is about all its layers, however deep they are.
+        kept = layers_below(report.data, ROOTS if layer is None else find_layers(report.data, layer))
+        rows = [row for row in rows if layer is None or kept.intersection(row["layers"])]
+    elif layer is not None or depth is not None:
         kept = layers_below(report.data, ROOTS if layer is None else find_layers(report.data, layer), depth)
         rows = [row for row in rows if row["layer"] in kept]
     if sort is not None and rows:
         measure = None if sort in rows[0] and sort not in ("flops", "phase") else sort_measure(report, sort)
         column = sort if measure is None else measure.metric
-        column = {"ops": "count", "timed_flops": "flops"}.get(column, column) if column not in rows[0] else column
+        column = column if column in rows[0] else _NEAREST_COLUMN.get(column, column)
         if column not in rows[0] or not all(isinstance(row[column], int | float | None) for row in rows):
             raise ValueError(f"Cannot sort {table} by {sort}: its rows have no such number.")
         phase = measure and measure.phase

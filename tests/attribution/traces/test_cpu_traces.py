@@ -2,8 +2,10 @@
 
 from collections import Counter
 
+import lightning
 import pytest
 import torch
+from lightning.pytorch.profilers import PyTorchProfiler
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -100,3 +102,28 @@ def test_memory_events_give_what_each_layer_retains(tmp_path):
     assert ("Net_0.Linear_1", "forward") not in retained
     assert own(report, "allocated_bytes")["Net_0.Linear_1", "forward"] == 4 * BATCH * 32
     assert all(row["param_bytes"] is None for row in report.memory())
+
+
+def test_a_trace_from_lightnings_profiler_has_the_layers_own_names(tmp_path):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([Net(None)])
+
+        def training_step(self, batch, index):
+            return self.blocks[0](batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    profiler = PyTorchProfiler(dirpath=tmp_path, filename="fit", record_shapes=True)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = lightning.Trainer(max_steps=8, accelerator="cpu", profiler=profiler, **quiet)
+    trainer.fit(Module(), DataLoader(torch.ones(100, 8), batch_size=BATCH))
+    report = import_traces(tmp_path)
+    flops = own(report, "flops")
+    assert flops["blocks.0.second", "forward"] == pytest.approx(SECOND)
+    # The first of the three backward passes belongs to a forward from before the trace.
+    assert flops["blocks.0.second", "backward"] == pytest.approx(2 * SECOND * 2 / 3)
+    assert report.totals("optimizer")["flops"] == 0
+    assert {row["layer"]: row["type"] for row in report.layers()}["blocks.0"] == "Net"

@@ -16,7 +16,7 @@ from trainer_plugins.attribution.events import (
     Args,
     Share,
 )
-from trainer_plugins.report.format import DATA, OPTIMIZER, OUTSIDE, RECOMPUTE
+from trainer_plugins.report.format import DATA, FORWARD, MODEL, OPTIMIZER, OUTSIDE, RECOMPUTE
 
 # Kinds that only a trace has. They follow the kinds of span, and none reaches the sweep.
 STEP = 7
@@ -25,6 +25,7 @@ CHECKPOINT = 9  # a call of `torch.utils.checkpoint.checkpoint`
 
 STEP_PREFIX = "ProfilerStep#"
 _MODULE_PREFIX = "nn.Module: "
+_LIGHTNING_STEP = re.compile(r"\[pl\]\[profile\]\[Strategy\]\w+\.training_step")
 # DDP's hook on a gradient runs inside the node that accumulates it, but is the wrapper's work and not the layer's.
 _DDP_BUCKET_COPY = "torch::distributed::reducer::"
 
@@ -79,6 +80,8 @@ def classify(category: str, name: str, in_backward: bool) -> Label | None:
         return Label(SCOPE, name, OUTSIDE, OPTIMIZER)
     if name.startswith("enumerate(Data"):
         return Label(SCOPE, name, OUTSIDE, DATA)
+    if _LIGHTNING_STEP.fullmatch(name):
+        return Label(SCOPE, name, MODEL, FORWARD)
     if name.startswith(_DDP_BUCKET_COPY):
         return Label(SCOPE, name, OUTSIDE)
     if category != "user_annotation":

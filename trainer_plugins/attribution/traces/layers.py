@@ -9,6 +9,8 @@ from trainer_plugins.attribution.traces.labels import CHECKPOINT, RECOMPUTATION
 from trainer_plugins.report.format import FORWARD, MODEL, OUTSIDE, ROOTS, Layer
 
 MAX_DEPTH = 100
+NAMED = ": "
+"""Stands between the class and the full name, in the event of a module whose name is known."""
 
 _WRAPPERS = {
     "CheckpointWrapper",
@@ -73,10 +75,14 @@ class LayerNames:
         return callers[index] if index >= 0 else MODEL
 
     def _enter_module(self, span: Span, stack: list[_Open]) -> None:
-        name = span.name
-        class_name = name.rpartition("_")[0] if name.rpartition("_")[2].isdecimal() else name
-        if class_name in _WRAPPERS or name in ROOTS or len(stack) >= MAX_DEPTH:
+        name, _, known = span.name.partition(NAMED)
+        class_name = name.rpartition("_")[0] if name.rpartition("_")[2].isdecimal() and not known else name
+        if class_name in _WRAPPERS or (known or name) in ROOTS or max(len(stack), known.count(".")) >= MAX_DEPTH:
             span.kind, span.layer, span.phase = (NOTE, None, None) if stack else (SCOPE, MODEL, FORWARD)
+            return
+        if known:
+            span.layer = self._add_named(known, class_name)
+            stack.append(_Open(span.end, known))
             return
         parent = MODEL if not stack or stack[-1].path == OUTSIDE else stack[-1].path
         path = f"{parent}.{name}" if parent else name
@@ -86,3 +92,9 @@ class LayerNames:
             self.layers[path] = Layer(path, parent, class_name)
         span.layer = self._paths[name] = path
         stack.append(_Open(span.end, path))
+
+    def _add_named(self, path: str, class_name: str) -> str:
+        """Containers that are never called have no event, and so no class."""
+        if path and (path not in self.layers or (class_name and not self.layers[path].type)):
+            self.layers[path] = Layer(path, self._add_named(path.rpartition(".")[0], ""), class_name)
+        return path

@@ -1,5 +1,6 @@
 """Works out what a trace does not say but a live window records: its steps, its training thread and its phases."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from itertools import pairwise
@@ -8,6 +9,7 @@ import numpy as np
 
 from trainer_plugins.attribution.events import BACKWARD_CALL, LAUNCH, LAYER, NODE, OP, SCOPE, Stretch
 from trainer_plugins.attribution.traces.labels import BACKWARD_RUN, RECOMPUTATION, STEP, STEP_PREFIX, Label
+from trainer_plugins.attribution.traces.layers import NAMED
 from trainer_plugins.attribution.traces.table import NO_LINK, Column, Table
 from trainer_plugins.report.format import FORWARD, OPTIMIZER, RECOMPUTE
 
@@ -16,6 +18,7 @@ Place = tuple[int, int, int]
 
 _REENTRANT_NODE = "CheckpointFunctionBackward"
 _SAMPLED_NODES = 2000
+_LIGHTNING_MODULE = re.compile(r"\[pl\]\[module\]\S*?(\w+): (.+)")
 
 
 def _of_kind(table: Table, *kinds: int) -> Column:
@@ -28,6 +31,15 @@ def _merged(starts: Column, ends: Column) -> tuple[Column, Column]:
     starts, ends = starts[order], np.maximum.accumulate(ends[order])
     apart = starts[1:] >= ends[:-1]
     return np.append(starts[:1], starts[1:][apart]), np.append(ends[:-1][apart], ends[-1:])
+
+
+def adopt_lightning_modules(table: Table) -> None:
+    """Lightning's profiler marks each module with its class and name. They stand in for `nn.Module` events."""
+    if any(label.kind == LAYER for label in table.labels):
+        return
+    for index, label in enumerate(table.labels):
+        if match := _LIGHTNING_MODULE.fullmatch(label.name):
+            table.labels[index] = Label(LAYER, f"{match[1]}{NAMED}{match[2]}")
 
 
 def training_thread(table: Table) -> int:
@@ -131,7 +143,11 @@ def _backward_runs(table: Table, thread: int, stretches: list[Stretch]) -> list[
 
 def _take_closures_out_of_optimizer_steps(table: Table, runs: list[Place]) -> None:
     """Lightning and LBFGS run forward and backward inside `optimizer.step`. The update is what follows them."""
-    spans, ends = table.spans, [end for _, _, end in runs]
+    spans = table.spans
+    # Lightning's profiler stops between a closure's forward and its backward.
+    forwards = spans[table.where(lambda label: label.phase == FORWARD)][["thread", "start", "end"]].tolist()
+    runs = sorted([*runs, *forwards], key=lambda run: run[2])
+    ends = [end for _, _, end in runs]
     for index in np.flatnonzero(table.where(lambda label: label.phase == OPTIMIZER)).tolist():
         last = bisect_right(ends, int(spans["end"][index])) - 1
         if last >= 0 and runs[last][1] >= spans["start"][index]:

@@ -58,6 +58,7 @@ def summarize(
     exported = header.exported if table.exported_stretches else None
     context = Context(source="imported", created=time.time(), rank=rank, versions=header.versions)
     draft, totals = Draft(ReportData(context=context)), Attribution(is_composite, live=exported is not None)
+    structure.adopt_lightning_modules(table)
     thread = structure.training_thread(table)
     if exported is None:
         draft.data.step, stretches = structure.find_steps(table, thread)

@@ -44,7 +44,7 @@ def _switch_on(survey: Survey, capacity: int) -> Iterator[Finding]:
         layers=blocks,
         rank=memory.peak_rank if survey.data.world_size > 1 else None,
         evidence=f"The peak is {units.percent(survey.peak_bytes / capacity)} of {units.size(capacity)}, and "
-        f"activations are {units.percent(survey.of_peak(activations))} of it.",
+        f"activations and their gradients are {units.percent(survey.of_peak(activations))} of it.",
         change=f"Checkpoint each of {label(blocks)} with torch.utils.checkpoint (gradient_checkpointing_enable() in "
         f"transformers).{' That alone will not fit: also use smaller micro-batches.' if peak > capacity else ''}",
         saves_bytes=survey.peak_bytes - peak,

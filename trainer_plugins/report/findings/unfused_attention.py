@@ -51,6 +51,8 @@ def unfused_attention(survey: Survey) -> Iterator[Finding]:
         if survey.of_step(time) < MIN_TIME_SHARE and survey.of_peak(held) < MIN_PEAK_SHARE:
             continue
         first = max(group, key=lambda item: tensor_bytes(item.scores))
+        if survey.data.context.source == "estimate" and survey.name(first.softmaxes[0]) == _FALLBACK:
+            continue  # A dry run takes the CPU's path, which says nothing about the device that will train.
         yield Finding(
             kind="unfused_attention",
             layers=layers,
@@ -134,7 +136,8 @@ def _kept_bytes(survey: Survey, item: _Attention) -> float:
 
 
 def _advice(survey: Survey, item: _Attention) -> str:
-    dropout = item.dropout_copies and survey.data.context.device == "cpu"
+    context = survey.data.context
+    dropout = item.dropout_copies and context.device == "cpu" and context.source != "estimate"
     if survey.name(item.softmaxes[0]) != _FALLBACK:
         return (
             'Use torch.nn.functional.scaled_dot_product_attention (attn_implementation="sdpa" in transformers)'
