@@ -7,6 +7,7 @@ from itertools import islice
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests.leftovers import installed
@@ -57,6 +58,26 @@ def test_a_planted_sleep_shows_in_its_layer(where, blocks):
     assert report.context.outlined == [False, blocks > 1, blocks > 1]
     assert column(report, "self_host_us", "forward" if where == "forward" else "backward")["1"] == naps.per_step(3)
     assert agreed_flops(report)["2", "backward"] == 2 * 2 * 4 * 8 * 8
+    assert_adds_up(report)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_sleep_in_a_checkpointed_layer_shows_in_both_its_phases_in_outlined_steps(reentrant):
+    naps = Naps()
+    model = nn.Sequential(nn.Sequential(Sleepy(naps, "forward"), nn.Linear(8, 8), nn.Tanh()), *deep(120))
+
+    def step():
+        for _ in range(2):
+            x = checkpoint(model[0], torch.randn(4, 8, requires_grad=True), use_reentrant=reentrant)
+            for layer in model[1:]:
+                x = layer(x)
+            x.sum().backward()
+
+    report = profile(model, step, strict=True)
+    assert report.context.outlined == [False, True, True]
+    forward, again = (column(report, "self_host_us", phase)["0.0"] for phase in ("forward", "recompute"))
+    # The naps alternate: forward, then recompute.
+    assert (forward, again) == (Naps(naps[::2]).per_step(3, each=2), Naps(naps[1::2]).per_step(3, each=2))
     assert_adds_up(report)
 
 

@@ -5,7 +5,6 @@ import os
 import statistics
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from threading import get_ident
@@ -65,7 +64,7 @@ class Capture:
         self._counters: Counters | None = None
         self._undo = ExitStack()
         self._untimed = "window=0"
-        self._calls: Counter[Owner] | None = None
+        self._calls: dict[Owner, int] | None = None
         self._micro_batches: int | None = None
         self._overflow_flags: list[tuple[int, torch.Tensor]] = []
         self._complete = True

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from threading import get_ident
+from time import perf_counter_ns
+from typing import Any, NamedTuple
 
 import torch
 
-from trainer_plugins.attribution.events import LAUNCH, NOTE, Allocation, Events, Span, Stretch
+from trainer_plugins.attribution.events import LAUNCH, LAYER, NOTE, Allocation, Events, Span, Stretch
 from trainer_plugins.attribution.memory import Block
 from trainer_plugins.capture import private
 from trainer_plugins.capture.inventory import Holding, Inventory, StorageWatch
@@ -34,6 +36,22 @@ class Part:
     weight: int = 1
 
 
+class _Anchor(NamedTuple):
+    """A tick, with the host's clock just before and after it."""
+
+    tick: Span
+    before: int
+    after: int
+
+    @property
+    def profiler_time(self) -> int:
+        return (self.tick.start + self.tick.end) // 2
+
+    @property
+    def host_time(self) -> int:
+        return (self.before + self.after) // 2
+
+
 @contextmanager
 def _environment(**defaults: str) -> Iterator[None]:
     missing = {name: value for name, value in defaults.items() if name not in os.environ}
@@ -51,7 +69,11 @@ def synchronize(device: torch.device) -> None:
 
 
 class Recording:
-    """Start it, mark it, stop it, read it."""
+    """Start it, mark it, stop it, read it.
+
+    In an outline, the layers' markers would be most of the cost. So there a layer only reads the host's clock, and two
+    anchors convert its times to the profiler's, to about a microsecond.
+    """
 
     def __init__(self, inventory: Inventory, detail: Detail) -> None:
         self.inventory = inventory
@@ -70,6 +92,9 @@ class Recording:
         self._draining: Span | None = None
         self._result: Any = None
         self._quiet = ExitStack()
+        self._anchors: list[_Anchor] = []
+        self._clocked: list[Span] = []
+        self._clocked_thread: int | None = None
 
     def start(self, *, all_threads: bool) -> None:
         device, memory = self.inventory.device, self.detail is Detail.MEMORY
@@ -85,6 +110,22 @@ class Recording:
         self.running = True
         if memory:
             self._quiet.enter_context(private.native_warnings_off())
+        if self.detail is Detail.OUTLINE:
+            self._anchor()
+            self._clocked_thread = get_ident()
+
+    def _anchor(self) -> None:
+        tries = [(perf_counter_ns(), self.tick(), perf_counter_ns()) for _ in range(5)]
+        before, tick, after = min(tries, key=lambda times: times[2] - times[0])
+        self._anchors.append(_Anchor(tick, before, after))
+
+    def _convert_clocked(self) -> None:
+        first, last = self._anchors
+        host, profiler = first.host_time, first.profiler_time
+        rate = (last.profiler_time - profiler) / (last.host_time - host)
+        for span in self._clocked:
+            span.thread = first.tick.thread
+            span.start, span.end = profiler + int((span.start - host) * rate), profiler + int((span.end - host) * rate)
 
     def add_existing(self, holdings: Iterator[Holding]) -> None:
         if self.detail is not Detail.MEMORY:
@@ -98,11 +139,18 @@ class Recording:
     def open(self, span: Span) -> int:
         index = len(self.markers)
         self.markers.append(span)
-        self._open[index] = private.open_marker(f"{MARKER}{index}")
+        if span.kind == LAYER and get_ident() == self._clocked_thread:
+            self._clocked.append(span)
+            self._open[index], span.start = span, perf_counter_ns()
+        else:
+            self._open[index] = private.open_marker(f"{MARKER}{index}")
         return index
 
     def close(self, index: int) -> None:
-        if (handle := self._open.pop(index, None)) is not None:
+        handle = self._open.pop(index, None)
+        if type(handle) is Span:
+            handle.end = perf_counter_ns()
+        elif handle is not None:
             private.close_marker(handle)
 
     def tick(self) -> Span:
@@ -141,6 +189,8 @@ class Recording:
         self.listen(True)
         for index in sorted(self._open, reverse=True):
             self.close(index)
+        if self._clocked_thread is not None:
+            self._anchor()
         self.end = self.tick()
 
     def _stop_profiler(self) -> None:
@@ -160,7 +210,9 @@ class Recording:
         reader = Reader(self.markers, self.stopped_early, self.inventory.device, op_sequences)
         if self.detail is not Detail.OUTLINE:
             reader.read(result)
-        elif not reader.read_outline(result, margins):
+        elif reader.read_outline(result, margins):
+            self._convert_clocked()
+        else:
             return None
         events = reader.events
         events.has_ops = self.detail is not Detail.OUTLINE

@@ -1,6 +1,6 @@
 """Keeps, for each thread, the stack of layers and phases that are running."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from threading import get_ident
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainer_plugins.attribution.events import AMBIENT, BACKWARD_CALL, LAYER, SCOPE, Share
 from trainer_plugins.capture import private
 from trainer_plugins.capture.names import LayerNames
+from trainer_plugins.capture.private import NO_GRAPH_TASK, current_graph_task
 from trainer_plugins.capture.sources import Source, in_compiled_forward
 from trainer_plugins.report.format import BACKWARD, DATA, FORWARD, MODEL, OTHER, OUTSIDE, RECOMPUTE, Owner
 
@@ -20,27 +21,24 @@ class Call(Struct, eq=False):
     function: object
 
 
-class Scope:
+class Scope(Struct, eq=False):
     """Something that is running. `key` is what opened it, and `task` the autograd graph task it was opened in."""
 
-    __slots__ = ("in_layer", "key", "kind", "layer", "marker", "name", "phase", "shares", "source", "task")
-
-    def __init__(self, key: object, kind: int, layer: str, phase: str, task: int, in_layer: bool) -> None:
-        self.key = key
-        self.kind = kind
-        self.layer = layer
-        self.phase = phase
-        self.task = task
-        self.in_layer = in_layer
-        self.marker: Any = None
-        self.name = layer if kind == LAYER else phase
-        self.shares: tuple[Share, ...] | None = None
-        self.source: Source | None = None
+    key: object
+    kind: int
+    name: str
+    layer: str
+    phase: str
+    task: int
+    in_layer: bool
+    shares: tuple[Share, ...] | None = None
+    source: Source | None = None
+    marker: Any = None
 
     @property
     def ends_micro_batch(self) -> bool:
         """Whether this is a backward pass of the training loop, and not one inside a layer or another pass."""
-        return self.kind == BACKWARD_CALL and not self.in_layer and self.task == private.NO_GRAPH_TASK
+        return self.kind == BACKWARD_CALL and not self.in_layer and self.task == NO_GRAPH_TASK
 
 
 class Listener(Protocol):
@@ -57,7 +55,7 @@ class StepFacts:
     """What one step was seen to do. Steps with equal `outline`s ran the same layers on the same shapes."""
 
     def __init__(self) -> None:
-        self.calls: Counter[Owner] = Counter()
+        self.calls: dict[Owner, int] = defaultdict(int)
         self.outline = 0
         self.backward_passes = 0
         self.outer_layers: dict[int, set[str]] = defaultdict(set)
@@ -107,7 +105,7 @@ class Tracker:
     def stack(self) -> list[Scope]:
         thread = get_ident()
         if (stack := self._stacks.get(thread)) is None:
-            stack = self._stacks[thread] = [Scope(None, SCOPE, OUTSIDE, AMBIENT, private.NO_GRAPH_TASK, False)]
+            stack = self._stacks[thread] = [Scope(None, SCOPE, AMBIENT, OUTSIDE, AMBIENT, NO_GRAPH_TASK, False)]
         return stack
 
     def phase_of(self, scope: Scope) -> str:
@@ -129,30 +127,34 @@ class Tracker:
         thread = get_ident()
         if thread == self.main_thread or thread in self.backward_threads:
             return True
-        return self.open_backward_calls > 0 and private.current_graph_task() != private.NO_GRAPH_TASK
+        return self.open_backward_calls > 0 and current_graph_task() != NO_GRAPH_TASK
 
     def enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not self.is_watching():
-            if self.in_step and not (self.paused or self.compiling):
+        """Runs inside the timed steps for every layer, so its usual path makes as few calls as it can."""
+        if self.paused or self.compiling:
+            return
+        thread = get_ident()
+        if thread != self.main_thread and not self.is_watching():
+            if self.in_step:
                 self.saw_other_threads |= self.names.holds(module) or getattr(module, "_is_replica", False)
             return
-        stack = self.stack()
+        stack = self._stacks.get(thread) or self.stack()
         top = stack[-1]
         if not self.in_step:
             if top.phase != DATA and self.listener is not None:
                 self.listener.model_ran_between_steps()
             return
-        layer = self.names.name_of(module, top.layer)
-        task = private.current_graph_task()
-        phase = RECOMPUTE if task != private.NO_GRAPH_TASK else DATA if top.phase == DATA else FORWARD
+        layer = self.names.only_names.get(id(module)) or self.names.name_of(module, top.layer)
+        facts, task = self.facts, current_graph_task()
+        phase = RECOMPUTE if task != NO_GRAPH_TASK else DATA if top.phase == DATA else FORWARD
         # A wrapper and the module in it, or a LightningModule and its own `training_step`, are one call.
         if top.kind != LAYER or top.layer != layer or (top.key is module and layer != MODEL):
-            self.facts.calls[layer, phase] += 1
+            facts.calls[layer, phase] += 1
         if not top.in_layer:
-            self.facts.outer_layers[self.facts.backward_passes].add(layer)
+            facts.outer_layers[facts.backward_passes].add(layer)
         self.saw_compiled_code = self.saw_compiled_code or private.is_compiled(module)
         self._outline(layer, args[0] if args else None)
-        self._push(stack, Scope(module, LAYER, layer, phase, task, top.in_layer or layer != MODEL))
+        self._push(stack, Scope(module, LAYER, layer, layer, phase, task, top.in_layer or layer != MODEL))
 
     def enter(self, key: object, kind: int, layer: str | None, phase: str | None, between_steps: bool = False) -> None:
         """Open a scope that is not a module's."""
@@ -167,7 +169,9 @@ class Tracker:
         if phase != DATA:
             self._outline(phase, None)
         self.open_backward_calls += kind == BACKWARD_CALL
-        self._push(stack, Scope(key, kind, layer, phase or top.phase, private.current_graph_task(), top.in_layer))
+        phase = phase or top.phase
+        name = layer if kind == LAYER else phase
+        self._push(stack, Scope(key, kind, name, layer, phase, current_graph_task(), top.in_layer))
 
     def enter_kernel(
         self,
@@ -180,9 +184,7 @@ class Tracker:
         source: Source | None,
     ) -> None:
         """Open the scope of one kernel of compiled code."""
-        scope = Scope(key, kind, *owner, private.current_graph_task(), in_layer=True)
-        scope.name, scope.shares, scope.source = name, shares, source
-        self._push(self.stack(), scope)
+        self._push(self.stack(), Scope(key, kind, name, *owner, current_graph_task(), True, shares, source))
 
     def _push(self, stack: list[Scope], scope: Scope) -> None:
         if self.listener is not None:

@@ -305,9 +305,8 @@ class Window:
         sequence = private.next_sequence()
         if self._size is None and self._outgrows(recording, sequence):
             return
-        span = Span(
-            scope.kind, scope.name, 0, 0, 0, sequence, layer=scope.layer, phase=scope.phase, shares=scope.shares
-        )
+        span = Span(scope.kind, scope.name, 0, 0, 0, sequence, None, scope.layer, scope.phase)
+        span.shares = scope.shares
         scope.marker = recording, recording.open(span)
 
     def _outgrows(self, recording: Recording, sequence: int) -> bool:
@@ -326,7 +325,7 @@ class Window:
             recording, index = scope.marker
             recording.markers[index].end_sequence = private.next_sequence()
             recording.close(index)
-            if isinstance(error, private.StopRecomputation):
+            if error is not None and isinstance(error, private.StopRecomputation):
                 recording.stopped_early.add(index)
             if not self.tracker.in_step and len(self.tracker.stack()) == 2:
                 self._close_stretch()
