@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from benchmarks.workloads import DEEP, seconds, show
 from trainer_plugins import LayerProfiler
 
-WORKLOAD, WIDE = DEEP.but(layers=3, batch=(4, 64)), "model.layers.1.mlp"
+WORKLOAD, WIDE, STEPS = DEEP.but(layers=3, batch=(4, 64)), "model.layers.1.mlp", 6
 
 
 def compiled_llama(wide=False):
@@ -24,7 +24,7 @@ def compiled_llama(wide=False):
 
 def train(model, step, **options):
     with LayerProfiler(model, strict=True, **options) as profiler:
-        for _ in range(6):
+        for _ in range(STEPS):
             with profiler.step():
                 step()
     return profiler.last_report
@@ -42,7 +42,21 @@ def what_it_sees(cache):
     wide = sum(row["host_us"] for row in kernels if row["layer"].startswith(WIDE))
     show(f"Kernel time with a layer below the root, {cache} cache", [below_root / total * 100], "%", at_least=95)
     show(f"Kernel time in the one MLP that is 64 times wider, {cache} cache", [wide / total * 100], "%", at_least=50)
-    return model
+
+
+def what_it_changes():
+    """By default Inductor adds up an embedding's gradient on several threads, so even two plain runs can differ."""
+    torch.use_deterministic_algorithms(True)
+    torch._dynamo.reset()
+    profiled, step = compiled_llama(wide=True)
+    train(profiled, step, steps=[2], inside_compiled=True)
+    torch._dynamo.reset()
+    plain, step = compiled_llama(wide=True)
+    for _ in range(STEPS):
+        step()
+    torch.use_deterministic_algorithms(False)
+    same = all(map(torch.equal, plain.parameters(), profiled.parameters()))
+    print("Weights equal those of the same compiled run without the profiler:", same)
 
 
 def what_it_costs(rounds=15):
@@ -65,12 +79,8 @@ def main():
     logging.getLogger("trainer_plugins").setLevel(logging.ERROR)
     with fresh_cache():
         what_it_sees("cold")
-        profiled = what_it_sees("warm")
-        torch._dynamo.reset()
-        plain, step = compiled_llama(wide=True)
-        train(plain, step, steps=[1000])
-        same = all(map(torch.equal, plain.parameters(), profiled.parameters()))
-        print("Weights equal those of the same compiled run without a capture:", same)
+        what_it_sees("warm")
+        what_it_changes()
         what_it_costs()
 
 

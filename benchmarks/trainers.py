@@ -71,7 +71,7 @@ def per_step(times):
 
 def main():
     warnings.simplefilter("ignore")
-    for name in ("trainer_plugins", "lightning.pytorch"):
+    for name in ("trainer_plugins", "lightning.pytorch", "lightning.pytorch.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.ERROR)
     found = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:

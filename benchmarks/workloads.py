@@ -40,7 +40,7 @@ class Workload:
 
     def build(self, model=None):
         """A model, and a function that trains it for one step."""
-        model = model or self.model()
+        model = self.model() if model is None else model
         optimizer, tokens = torch.optim.AdamW(model.parameters()), self.tokens()
 
         def step():
