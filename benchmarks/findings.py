@@ -1,7 +1,5 @@
 """Plants each problem that a CPU can have, follows the finding's advice, and prints the real saving beside its claim.
 
-    python benchmarks/findings.py
-
 Real times are medians of steps with no profiler, the two versions taking turns. The tests run the same workloads.
 """
 
@@ -224,7 +222,7 @@ def main() -> None:
     for family in ("gpt2", "llama", "vit"):
         runs = [checkpointing(family, False), checkpointing(family, True)]
         plain, checkpointed = (profile(*run, strict=True) for run in runs)
-        times = real_times_us([step for _, step in runs], 1)
+        times = real_times_us([step for _, step in runs], 5)
         trades.append(trade(f"{family}, switched on", plain, checkpointed, times, plain.peak_bytes))
         trades.append(trade(f"{family}, switched off", checkpointed, plain, times[::-1], 2 * plain.peak_bytes))
     print_table(

@@ -135,3 +135,16 @@ def test_diff_and_findings_run_without_torch(runs):
     )
     done = subprocess.run([sys.executable, "-c", script, "diff", *runs, "--fail-above=flops=5%"], capture_output=True)
     assert (done.returncode, done.stderr) == (1, b"")
+
+
+@pytest.mark.parametrize("width", [60, 80, 120])
+def test_every_figure_of_an_op_stands_beside_its_name(tmp_path, capsys, monkeypatch, width):
+    layer = "model.encoder.layers.0.self_attention"
+    for name, op in (("a", "aten._softmax_backward_data"), ("b", "aten.native_layer_norm_backward")):
+        scores = tensor(1, 6, 1500, 1500)
+        MadeUp().op(layer, "backward", op, scores, scores, host_us=120_000).report().save(tmp_path / name)
+    monkeypatch.setenv("COLUMNS", str(width))
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 0
+    lines = capsys.readouterr().out.partition("\nOps\n")[2].splitlines()
+    assert {line.split()[0][:7] for line in lines if "120 ms" in line or line.endswith("1")} == {"_softma", "native_"}
+    assert max(map(len, lines)) <= width

@@ -39,6 +39,15 @@ def python(script, *arguments):
     return load_reports(".")
 
 
+def download(model):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(model, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+
+
 def shell(*arguments):
     environment = os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
@@ -100,17 +109,26 @@ def served_scalars(log_dir, tag_prefix):
 
 
 def test_tensorboard_serves_the_scalars_of_fine_tuning_distilgpt2():
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+    download("distilbert/distilgpt2")
     (report,) = python(EXAMPLES / "huggingface_distilgpt2.py")
     assert cell(report, "lm_head")["flops"] == 2 * (2 * 64) * 768 * 50257
     scalars = served_scalars("runs/distilgpt2", "layers/")
     assert {step for points in scalars.values() for _, step, _ in points} == {1}
     assert pytest.approx(report.totals()["flops"]) in [points[0][2] for points in scalars.values()]
+
+
+def test_the_guide_takes_whisper_from_slow_to_fixed():
+    download("openai/whisper-tiny")
+    for attention in ("eager", "sdpa"):
+        run = [sys.executable, "-m", "trainer_plugins", "run", "--steps", "0", "--window", "0", "--log-dir", attention]
+        script = [sys.executable, EXAMPLES / "whisper_fine_tuning.py", "--attention", attention, "--max-steps", "1"]
+        subprocess.run([*run, "--", *script], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    (slow,), (fixed,) = load_reports("eager"), load_reports("sdpa")
+    (finding,) = slow.findings()
+    assert (finding["kind"], finding["where"]) == ("unfused_attention", "model.encoder.layers.0-3.self_attn")
+    # Four layers each keep six heads' scores of 1,500 positions, in float32.
+    assert slow.peak_bytes - fixed.peak_bytes == pytest.approx(4 * 6 * 1500**2 * 4, rel=0.1)
+    assert fixed.findings() == []
 
 
 def test_the_lightning_cli_recipe():

@@ -127,3 +127,15 @@ def test_a_stall_in_the_only_step_that_timed_ops_is_noise():
     result = diff(before, after)
     assert changed(result.layers) == changed(result.ops) == []
     assert not result.totals["step_us"].significant
+
+
+def test_an_op_that_is_gone_takes_its_time_with_it_however_noisy_its_layer_is():
+    def block(*, with_softmax):
+        run = MadeUp().op("attn", "forward", "aten.mm", tensor(4, 8), tensor(8, 8), host_us=[50_000, 90_000, 70_000])
+        return (
+            run.op("attn", "forward", "aten._softmax", tensor(4, 8), host_us=9000) if with_softmax else run
+        ).report()
+
+    result = diff(block(with_softmax=True), block(with_softmax=False))
+    assert not result.layers[0].changes["host_us"].significant
+    assert [(row.op, row.changes["host_us"].significant) for row in result.ops] == [("aten._softmax", True)]

@@ -295,6 +295,8 @@ class _Rows:
         if name != self.model.metric:
             part = max(noise.ROW_FLOOR["host_us"], band / (max(time.a, time.b) or 1))
             return max(noise.ROW_FLOOR_OF_STEP["host_us"] * self.scales[name], max(a, b) * part)
+        if key.op and not (a and b):
+            return self.model.of_row(a, b, 0.0)
         # Ops may be timed in a single step, where a stall looks like a change. Their layer must have moved with them.
         doubtful = name == "host_us" and a and b and not (time.significant and time.delta * (b - a) > 0)
         return max(band, abs(b - a)) if doubtful else band

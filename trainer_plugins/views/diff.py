@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -40,7 +40,8 @@ def render_json(result: Diff, gates: Sequence[Gate] = ()) -> str:
 def render_text(result: Diff, screen: Screen, gates: Sequence[Gate] = (), top: int = 10) -> str:
     lines = [*screen.paragraph(_side(result.a), "A: "), *screen.paragraph(_side(result.b), "B: ")]
     for table in _tables(result, top):
-        lines += ["", screen.paint(table.title, BOLD), *screen.table(table.columns)]
+        columns = _under_layers(*table.columns) if table.names == 2 else table.columns
+        lines += ["", screen.paint(table.title, BOLD), *screen.table(columns)]
         lines += screen.paragraph(table.footer, style=DIM)
     closing = [line for title, names in _layer_lists(result) for line in screen.paragraph(names, f"{title}: ")]
     closing += [line for note in _remarks(result) for line in screen.paragraph(note)]
@@ -48,6 +49,17 @@ def render_text(result: Diff, screen: Screen, gates: Sequence[Gate] = (), top: i
         lead = "FAILED " if gate.failed else "passed "
         closing += screen.paragraph(_verdict(gate), lead, lead_style=YELLOW if gate.failed else "")
     return "\n".join([*lines, "", *closing]).rstrip()
+
+
+def _under_layers(layers: Column, ops: Column, *others: Column) -> list[Column]:
+    """A terminal has no room for two long names side by side, so a layer gets a line above its ops."""
+    rows = []
+    for index, layer in enumerate(layers.cells):
+        if index == 0 or layer != layers.cells[index - 1]:
+            rows.append([layer, *[""] * len(others)])
+        rows.append([f"  {ops.cells[index]}", *(column.cells[index] for column in others)])
+    columns = replace(layers, heading="layer and op"), *others
+    return [replace(column, cells=cells) for column, cells in zip(columns, zip(*rows, strict=True), strict=True)]
 
 
 def render_markdown(result: Diff, gates: Sequence[Gate] = (), top: int = 10) -> str:

@@ -54,6 +54,12 @@ def test_eager_attention_is_one_finding_for_all_blocks_until_it_is_fused(options
     assert finding["saves_bytes"] == pytest.approx(before.peak_bytes - after.peak_bytes, rel=0.25)
     assert ("modeling_llama.py" in (finding["source"] or "")) == options.get("count", True)
     assert of_kind(after, "unfused_attention") == []
+    if before.timed_steps:
+        # Two matmuls and a softmax in forward, and in backward four matmuls and the softmax's gradient.
+        ops = ("aten.bmm", "aten._softmax", "aten._softmax_backward_data")
+        rows = [row for row in before.timings() if row["layer"] in finding["layers"]]
+        least = sum(row["host_us"] for row in rows if row["op"] in ops)
+        assert least <= finding["saves_us"] <= sum(row["host_us"] for row in rows)
 
 
 def test_attention_that_fell_back_is_not_told_to_use_what_it_already_uses():

@@ -31,6 +31,7 @@ class _Attention:
     scores: Tensor
     softmaxes: list[OpRow | TimingRow] = field(default_factory=list)
     time_us: float = 0.0
+    matmul_us: float = 0.0
     dropout_copies: float = 0.0
     at_peak: dict[str, int] = field(default_factory=lambda: defaultdict(int))
 
@@ -60,7 +61,8 @@ def unfused_attention(survey: Survey) -> Iterator[Finding]:
             evidence=f"Attention in {label(layers)} takes the softmax of a {first.scores['shape']} matrix of scores "
             f"({units.size(tensor_bytes(first.scores))}) between two matmuls.",
             change=_advice(survey, first),
-            saves_us=time or None,
+            # A fused kernel keeps the matmuls, but they are faster once the scores stay in the cache.
+            saves_us=time + sum(item.matmul_us for item in group) or None,
             saves_bytes=held or None,
         )
 
@@ -96,15 +98,26 @@ def _is_large_square(tensor: Tensor) -> bool:
     return bool(shape[-2] == shape[-1] >= MIN_LENGTH and tensor_bytes(tensor) >= MIN_BYTES)
 
 
+def _makes_or_takes_scores(inputs: list[Tensor]) -> bool:
+    if len(inputs) < 2:
+        return False
+    left, right = inputs[-2:]
+    product = {**left, "shape": [*left["shape"][:-1], *right["shape"][-1:]]}
+    return any(map(_is_large_square, (left, right, product)))
+
+
 def _measure(survey: Survey, found: dict[str, _Attention]) -> None:
     data = survey.data
     inside = {layer: found[block] for layer, block in survey.within(found).items()}
     for timing in data.timings:
         if timing.layer in inside and timing.phase in _PASS:
             item = inside[timing.layer]
-            # Batches differ in length from step to step, so any large square counts. A fused kernel keeps the matmuls.
-            if not data.signatures[timing.signature].costs.get("flops") and survey.name(timing) not in _MATMULS:
-                item.time_us += survey.time_us(timing) if any(map(_is_large_square, survey.inputs(timing))) else 0
+            # Batches differ in length from step to step, so any large square counts.
+            inputs = survey.inputs(timing)
+            if survey.name(timing) in _MATMULS:
+                item.matmul_us += survey.time_us(timing) if _makes_or_takes_scores(inputs) else 0
+            elif not data.signatures[timing.signature].costs.get("flops") and any(map(_is_large_square, inputs)):
+                item.time_us += survey.time_us(timing)
     for row in survey.calls(_DROPOUT_COPIES):
         if row.layer in inside and any(map(inside[row.layer].is_scores, survey.inputs(row))):
             inside[row.layer].dropout_copies = _DROPOUT_COPIES[survey.name(row)]
