@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from tests.report.made_up import MadeUp, tensor
 from tests.views.made_up import transformer
 from trainer_plugins.report.format import Cell, Layer, OpRow, ReportData, Signature, TimingRow
 from trainer_plugins.report.storage import write_report
@@ -17,6 +18,7 @@ def write_runs(folder: Path) -> None:
     """`real` is written last, so pages open on it."""
     write_report(_with_gaps(transformer(3, ranks=40)), folder / "gpu")
     write_report(transformer(40), folder / "deep")
+    write_report(_waiting(), folder / "waiting")
     for step in (1, 2):
         write_report(_hostile(step), folder / HOSTILE_RUN)
     _train(folder / "real")
@@ -39,6 +41,12 @@ def _with_gaps(data: ReportData) -> ReportData:
     fused = ["h.0.mlp.act", "h.0.norm"]
     data.timings.append(TimingRow(fused[0], "forward", len(data.signatures) - 1, 1, 1.0, 9.0, fused=fused))
     return data
+
+
+def _waiting() -> ReportData:
+    run = MadeUp().op("waits", "forward", "aten.mm", tensor(100, 100), tensor(100, 100), flops=2e6, host_us=2000)
+    run.op("waits", "communication", "c10d.allreduce_", tensor(100, 100), host_us=90_000)
+    return run.op("slow", "forward", "aten.sin", tensor(8), host_us=8000).report().data
 
 
 def _hostile(step: int) -> ReportData:

@@ -48,7 +48,7 @@ def test_the_file_shows_every_view_with_no_network(page, logs):
     report = load_reports(logs / "real")[-1]
     with page() as opened:
         expect(opened.find('[data-tile="Step time"] .big')).to_have_text(units.duration(report.step_us))
-        expect(opened.find('select[name="Run"] option')).to_have_text([HOSTILE_RUN, "deep", "gpu", "real"])
+        expect(opened.find('select[name="Run"] option')).to_have_text([HOSTILE_RUN, "deep", "gpu", "real", "waiting"])
         expect(opened.find("text.slicetext").first).to_contain_text("Host time of the step")
         marks = {"Memory": ".memory .js-fill", "Ranks": ".nothing", "Trends": ".point", "Compare": ".compare tbody tr"}
         for view, mark in marks.items():

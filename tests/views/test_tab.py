@@ -102,6 +102,14 @@ def test_every_figure_on_screen_is_the_reports(tab, logs):
                 assert figures.all_text_contents() == wanted, (scope, layer)
 
 
+def test_waiting_for_other_ranks_makes_no_layer_look_slow(tab):
+    with tab(run="waiting", group="flat", scope="self") as opened:
+        expect(opened.find(ROWS).first).to_have_attribute("data-name", "slow")
+        for column, text in {"host_us": "2.00 ms", "communication": "90.0 ms", "flops_per_s": "1.00 GFLOP/s"}.items():
+            expect(opened.cell("waits", column)).to_have_text(text)
+        expect(opened.find('.glance [data-part="communication"] .figure')).to_have_text("90.0 ms")
+
+
 def test_a_clicked_layer_lists_its_ops_with_shapes_rates_and_source(tab, logs):
     report = load_reports(logs / "real")[-1]
     [timed] = [row for row in report.timings() if (row["layer"], row["op"]) == ("head", "aten.addmm")]

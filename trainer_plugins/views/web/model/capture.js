@@ -5,7 +5,8 @@ import { quotient, SUMS } from "./metrics.js";
 
 /**
  * Adds up a metric over some layers or ops, in one part or in all. Null means that it is not recorded for them.
- * @typedef {(metric: string, part: string | null) => number | null} Sum
+ * `apart` names a part of a metric that "all" leaves out.
+ * @typedef {((metric: string, part: string | null) => number | null) & {apart?: (metric: string) => string | null}} Sum
  */
 
 /**
@@ -26,6 +27,10 @@ import { quotient, SUMS } from "./metrics.js";
 export const failures = (metric) => `\0${metric}`;
 
 const NEEDS_FORMULA = new Set(["flops", "timed_flops"]);
+// Waiting for another rank must make no layer look slow, nor change its rates.
+const WITHOUT_COMMUNICATION = new Set(["device_us", "host_us", "timed_bytes"]);
+/** @param {string} metric */
+const apartFromLayers = (metric) => (WITHOUT_COMMUNICATION.has(metric) ? "communication" : null);
 
 export class Capture {
   /** @type {Map<string, Map<string, {self: Float64Array, total: Float64Array}>>} */
@@ -103,23 +108,26 @@ export class Capture {
   /**
    * @param {number[]} layers
    * @param {string} scope "self" leaves out the layers' children.
+   * @param {(metric: string) => string | null} apart
    * @returns {Sum}
    */
-  sum(layers, scope = "total") {
-    return (metric, part) => {
+  sum(layers, scope = "total", apart = apartFromLayers) {
+    /** @type {Sum} */
+    const add = (metric, part) => {
       let sum = 0;
       for (const [name, series] of this.#parts(metric)) {
-        if (part !== null && name !== part) continue;
+        if (part === null ? name === apart(metric) : name !== part) continue;
         const values = scope === "self" ? series.self : series.total;
         for (const layer of layers) sum += values[layer];
       }
       return sum;
     };
+    return Object.assign(add, { apart });
   }
 
-  /** The whole step. */
+  /** The whole step, communication included. */
   get whole() {
-    return this.sum(this.roots);
+    return this.sum(this.roots, "total", () => null);
   }
 
   /**

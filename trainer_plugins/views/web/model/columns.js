@@ -13,7 +13,7 @@ import { describe, sentenceCase } from "./metrics.js";
  * @property {(sum: Sum) => Reading} read
  */
 
-const OWN_COLUMN = new Set(["forward", "backward", "recompute"]);
+const OWN_COLUMN = new Set(["forward", "backward", "recompute", "communication"]);
 const SHORT_TITLES = new Map([
   ["communication", "Comm."],
   ["optimizer_state", "Opt. state"],

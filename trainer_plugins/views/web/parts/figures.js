@@ -44,7 +44,7 @@ export function segment(fraction, part, title = null) {
  * @param {number} scale The value that fills the bar.
  */
 export function stackedBar(capture, sum, metric, scale) {
-  const parts = capture.partsOf(metric);
+  const parts = capture.partsOf(metric).filter((part) => part !== sum.apart?.(metric));
   const segments = (parts.length ? parts : [null]).map((part) => {
     const { value } = capture.read(sum, metric, part);
     if (!value) return null;
