@@ -26,7 +26,7 @@ const PASSED_THROUGH = 0.95;
  */
 export function icicleCells(capture, roots, metric, selected) {
   /** @param {LayerNode | null} node */
-  const cost = (node) => Math.max(0, (node ? capture.sum(node.members) : capture.whole)(metric, null) ?? 0);
+  const cost = (node) => Math.max(0, capture.sum(node?.members ?? capture.roots)(metric, null) ?? 0);
 
   /** @param {LayerNode | null} top */
   function below(top) {

@@ -48,9 +48,11 @@ export function icicle() {
       }
       const { title, format } = describe(metric);
       const whole = capture.whole(metric, null) || 1;
+      const apart = capture.sum(capture.roots).apart?.(metric);
+      const step = `${title} of the step${apart && capture.whole(metric, apart) ? `, without ${apart}` : ""}`;
       const pixels = chart.element.clientWidth / cells[0].value;
       const labels = cells.map(({ node, parent, value }) => {
-        const name = node ? layerTitle(shortName({ ...node, parent: parent?.node ?? null })) : `${title} of the step`;
+        const name = node ? layerTitle(shortName({ ...node, parent: parent?.node ?? null })) : step;
         const [type, share] = [node ? capture.types[node.members[0]] : "", percent(value / whole)];
         return plain(
           fitting([[name, type, share].filter(Boolean).join("  "), `${name}  ${share}`, name], value * pixels),
@@ -58,7 +60,7 @@ export function icicle() {
       });
       const ids = new Map(cells.map((cell, at) => [cell, `cell-${at}`]));
       const hovers = cells.map(({ node, value }) => {
-        const lines = node ? [layerTitle(node.name), capture.types[node.members[0]]] : ["Whole step"];
+        const lines = node ? [layerTitle(node.name), capture.types[node.members[0]]] : [step];
         return [...lines.filter(Boolean), `${title}: ${format(value)}`].map(plain).join("<br>");
       });
       /** @param {Cell} cell */
