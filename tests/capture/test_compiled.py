@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import clear_compilation_metrics, counters, get_compilation_metrics
 from torch._inductor import config as inductor_config
 from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import checkpoint
@@ -97,9 +97,11 @@ def test_a_capture_changes_neither_the_graphs_nor_the_weights(prepare, options):
     assert_same_weights(plain, profiled)
 
 
-def test_a_compiled_training_step_stays_exact():
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_compiled_training_step_stays_exact_and_nothing_of_the_profilers_is_compiled(first):
     def run(steps):
         torch._dynamo.reset()
+        clear_compilation_metrics()
         torch.manual_seed(0)
         model = Stack()
         optimizer = torch.optim.AdamW(model.parameters())
@@ -115,9 +117,14 @@ def test_a_compiled_training_step_stays_exact():
             for _ in range(5):
                 with profiler.step():
                     step(torch.randn(8, 16))
-        return model
+        return model, profiler.last_report
 
-    assert_same_weights(run([99]), run([1]))
+    plain, _ = run([99])
+    profiled, report = run([first])
+    assert_same_weights(plain, profiled)
+    assert [each.co_name for each in get_compilation_metrics() if "trainer_plugins" in (each.co_filename or "")] == []
+    # Two blocks of two matmuls, 8×16 by 16×32, each with two gradients but for the first's input.
+    assert [report.totals(phase)["flops"] / (2 * 8 * 16 * 32) for phase in ("forward", "backward")] == [4, 7]
 
 
 def test_a_compiled_optimizer_is_not_compiled_again():

@@ -231,6 +231,7 @@ class Capture:
         if self.steps_begun == 1 and private.current_graph_task() == private.NO_GRAPH_TASK:
             stack.callback(hooks.safely, lambda _: self.inventory.note_gradients())
         if counted is not None:
+            stack.enter_context(counted.shield.counting())
             counted.nodes.begin_backward(roots)
             stack.callback(hooks.safely, lambda _: counted.nodes.end_backward())
 

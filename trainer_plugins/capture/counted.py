@@ -11,7 +11,7 @@ from msgspec import Struct
 from trainer_plugins.attribution.assemble import Draft
 from trainer_plugins.attribution.communication import OpenLabels, is_communication_op
 from trainer_plugins.attribution.events import AMBIENT
-from trainer_plugins.capture import private, signatures, sources
+from trainer_plugins.capture import guards, private, signatures, sources
 from trainer_plugins.capture.counters import Counters
 from trainer_plugins.capture.inventory import Inventory
 from trainer_plugins.capture.nodes import Maker, NodeMakers, ThreadNodes
@@ -120,6 +120,7 @@ class CountedStep:
         self.inventory = inventory
         self.counters = counters
         self.mode = _Mode(self._dispatch)
+        self.shield = guards.GuardShield(self.mode)
         self.nodes = NodeMakers(tracker.stack())
         self.storages = StorageLog(inventory)
         self.total_ops = 0
@@ -134,12 +135,14 @@ class CountedStep:
         self._stopped = False
         self.nodes.main.next = next_sequence()
         private.insert_mode(self.mode)
+        self.shield.start()
         if self.counters is not None:
             self.counters.charge(None)
 
     def stop(self) -> None:
         if not self._stopped:
             self._stopped = True
+            self.shield.stop()
             private.remove_mode(self.mode)
 
     def enter(self, scope: Scope) -> None:
@@ -288,6 +291,8 @@ class CountedStep:
                 outputs = [signatures.describe(key, on_cpu) for key in call.outputs or ()]
                 index = indices[call] = draft.add_signature(call.op.name, call.inputs(on_cpu), outputs)
             draft.add_op(row.owner, index, row.count, row.source and sources.label(row.source, directory))
+        if self.shield.was_needed:
+            draft.data.notes.append(guards.NOTE)
         if inexact := inexact_ops(draft.data):
             draft.data.notes.append(
                 f"torch picks another formula for {', '.join(inexact)} while ops are counted, so the last bits of this "

@@ -257,6 +257,8 @@ def _compile_ends(_: object) -> None:
 
 for _function in (
     *(_before_forward, _after_forward, _before_optimizer, _after_optimizer),
+    # Dynamo calls these two while it holds a lock that compiling them would need.
+    *(_compile_starts, _compile_ends),
     *(_enter, _exit, safely, _begin_backward, _recomputed, private.has_others_global_hooks),
 ):
     private.hide_from_dynamo(_function, callees_too=True)

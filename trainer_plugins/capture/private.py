@@ -135,6 +135,13 @@ def watch_compiles(started: Callable[[Any], None], ended: Callable[[Any], None])
     return stop
 
 
+def frame_switch_if_guards_see_modes() -> Place | None:
+    """Where Dynamo turns its evaluation of frames on and off, if any dispatch mode fails this torch's guards."""
+    ignores_modes = hasattr(_C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return None if ignores_modes or frames is None else (frames, "_maybe_set_eval_frame")
+
+
 # Dispatch
 
 _KEYS = _C.DispatchKey
@@ -175,10 +182,13 @@ def insert_mode(mode: TorchDispatchMode) -> None:
         _C._push_on_torch_dispatch_stack(each)
 
 
-def remove_mode(mode: TorchDispatchMode) -> None:
-    for each in _lift_user_modes():
+def remove_mode(mode: TorchDispatchMode) -> bool:
+    """Returns whether the mode was active on this thread."""
+    modes = _lift_user_modes()
+    for each in modes:
         if each is not mode:
             _C._push_on_torch_dispatch_stack(each)
+    return mode in modes
 
 
 @contextmanager
