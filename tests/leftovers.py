@@ -30,9 +30,9 @@ def _is_ours(function):
 def installed():
     dynamo = sys.modules.get("torch._dynamo")
     found = {
-        "module hooks": module._global_forward_pre_hooks
-        or module._global_forward_hooks
-        or module._global_forward_hooks_always_called,
+        "module hooks": any(table for name, table in vars(module).items() if name.startswith("_global_forward")),
+        "hidden module hooks": type(module) is not type(sys),
+        "frame switch": dynamo and _is_ours(dynamo.eval_frame._maybe_set_eval_frame),
         "optimizer hooks": [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()],
         "dispatch mode": torch._C._len_torch_dispatch_stack(),
         "profiler": torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled,

@@ -9,10 +9,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import clear_compilation_metrics, counters, get_compilation_metrics
 from torch._inductor import config as inductor_config
 from torch._inductor.utils import fresh_cache
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.checkpoint import checkpoint
 
 from tests.training import agreed_flops, assert_adds_up, assert_same_weights, column
 from trainer_plugins import LayerProfiler, profile
+from trainer_plugins.capture import guards
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +97,46 @@ def test_a_capture_changes_neither_the_graphs_nor_the_weights(prepare, options):
         profiled, profiled_graphs = run(**options)
     assert profiled_graphs == graphs
     assert_same_weights(plain, profiled)
+
+
+def with_a_hook():
+    model = Stack()
+    for block in model.blocks:
+        block.up.register_forward_hook(lambda module, args, output: output * 2)
+    return model
+
+
+def with_its_own_call():
+    class Calling(Block):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    model = Stack()
+    model.blocks = nn.ModuleList([Calling(), Calling()])
+    return model
+
+
+@pytest.mark.parametrize("prepare", [whole, block_by_block, in_place])
+@pytest.mark.parametrize("make", [with_a_hook, with_its_own_call])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_graph_that_guards_on_the_global_hooks_is_compiled_once(prepare, make, first):
+    backend = CompileCounterWithBackend("eager")
+    _, report = train(lambda model: prepare(model, backend=backend, fullgraph=True), make, steps=[first])
+    assert (backend.frame_count, report.timed_steps) == (1, 2)
+
+
+def test_a_global_hook_that_the_user_adds_during_a_capture_runs_and_outlasts_it():
+    model, seen, handles = nn.Linear(2, 2), [], []
+
+    def step():
+        handles.append(None if handles else register_module_forward_hook(lambda *_: seen.append(len(handles))))
+        model(torch.ones(2))
+
+    profile(model, step, window=1, strict=True)
+    step()
+    handles[0].remove()
+    step()
+    assert seen == [1, 2, 3]
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -190,7 +232,7 @@ def test_inside_compiled_gives_each_layer_its_eager_flops(prepare, make):
     assert agreed_flops(report) == agreed_flops(expected)
     assert column(report, "calls", "forward") == column(expected, "calls", "forward")
     assert column(report, "host_us", "backward")["blocks.1.act"] > 0
-    assert report.notes == []
+    assert set(report.notes) <= {guards.NOTE}
     assert_adds_up(report)
 
 
@@ -316,6 +358,6 @@ def test_triton_kernels_are_charged_to_their_layers():
             return super().forward(x.cuda())
 
     _, report = train(lambda model: whole(model.cuda()), OnDevice, steps=[1], inside_compiled=True)
-    assert report.notes == []
+    assert set(report.notes) <= {guards.NOTE}
     assert column(report, "device_us", "forward")["blocks.1.act"] > 0
     assert any(name.startswith("triton_") for row in report.timings() if row["fused"] for name in row["kernel_names"])

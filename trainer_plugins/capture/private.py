@@ -6,11 +6,13 @@ A torch that lacks one of these names fails when this module loads, which the pr
 import ctypes
 import gc
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter, methodcaller
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -65,19 +67,46 @@ def overflow_flags(scaler: Any) -> list[torch.Tensor]:
 
 # Global hooks
 
-_HOOK_KEY = -0x1A7E5  # Dynamo guards on hook keys, so a fresh key for each capture would recompile each time.
+_HOOK_KEY = -0x1A7E5
+_HOOK_TABLES = ("_global_forward_pre_hooks", "_global_forward_hooks", "_global_forward_hooks_always_called")
+
+
+class _WithoutOurHook:
+    """One of torch's tables of global hooks, as an attribute of its Python module.
+
+    `Module.__call__` reads the tables as globals, and Dynamo's guards read them as attributes. A guard that saw our hook
+    would compile its function again at every call of the capture.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._others: OrderedDict[int, Any] = OrderedDict()
+
+    def __get__(self, module: object, kind: object = None) -> Any:
+        others = [item for item in vars(module_globals)[self._name].items() if item[0] != _HOOK_KEY]
+        if others != list(self._others.items()):
+            self._others = OrderedDict(others)
+        return self._others
+
+    def __set__(self, module: object, table: object) -> None:
+        vars(module_globals)[self._name] = table
+
+
+_HidingHooks: Any = type("module", (ModuleType,), {name: _WithoutOurHook(name) for name in _HOOK_TABLES})
 
 
 def add_module_hooks(before: Callable[..., None], after: Callable[..., None]) -> None:
-    module_globals._global_forward_pre_hooks[_HOOK_KEY] = before
-    module_globals._global_forward_hooks[_HOOK_KEY] = after
-    module_globals._global_forward_hooks_always_called[_HOOK_KEY] = True
+    if type(module_globals) is ModuleType:
+        module_globals.__class__ = _HidingHooks
+    for name, entry in zip(_HOOK_TABLES, (before, after, True), strict=True):
+        vars(module_globals)[name][_HOOK_KEY] = entry
 
 
 def remove_module_hooks() -> None:
-    module_globals._global_forward_pre_hooks.pop(_HOOK_KEY, None)
-    module_globals._global_forward_hooks.pop(_HOOK_KEY, None)
-    module_globals._global_forward_hooks_always_called.pop(_HOOK_KEY, None)
+    for name in _HOOK_TABLES:
+        vars(module_globals)[name].pop(_HOOK_KEY, None)
+    if type(module_globals) is _HidingHooks:
+        module_globals.__class__ = ModuleType
 
 
 def add_optimizer_hooks(before: Callable[..., Any], after: Callable[..., None]) -> None:
@@ -117,6 +146,7 @@ def hide_from_dynamo(function: Callable[..., Any], *, callees_too: bool) -> None
 
 
 hide_from_dynamo(_values_and, callees_too=True)
+hide_from_dynamo(_WithoutOurHook.__get__, callees_too=True)
 
 
 def watch_compiles(started: Callable[[Any], None], ended: Callable[[Any], None]) -> Callable[[], None]:
