@@ -1,5 +1,7 @@
 """Real jobs of two ranks. Each launch runs many scenarios, and the tests read what it left behind."""
 
+import re
+
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -162,7 +164,10 @@ def test_profile_gives_rank_0_the_job_and_other_ranks_themselves_each_time(plain
 
 def test_a_profiler_that_is_never_closed_still_writes_its_last_capture_and_exits_quietly(plain):
     assert only(plain, "unclosed").step == 1
-    assert plain.output == ""
+    # torch 2.9 announces each connection, and the two ranks' lines interleave.
+    assert (
+        re.sub(r"\[Gloo\] Rank|is connected to|peer ranks\.|Expected number of .*? is :|[\d\s]", "", plain.output) == ""
+    )
 
 
 @pytest.mark.parametrize("name", TRAINERS)

@@ -25,6 +25,7 @@ from trainer_plugins.attribution.events import (
 )
 from trainer_plugins.capture import private
 from trainer_plugins.costs import is_composite
+from trainer_plugins.report.format import RECOMPUTE
 
 MARKER = "trainer_plugins#"
 _MEMORY = "[memory]"
@@ -60,6 +61,7 @@ class Reader:
         self.has_compiled_code = False
         self._markers = markers
         self._stopped_early = stopped_early
+        self._recomputes = any(span.phase == RECOMPUTE for span in markers)
         self._device = device
         self._on_cpu = device.type == "cpu"
         self._op_sequences = op_sequences
@@ -143,6 +145,9 @@ class Reader:
             span.kind, self._wrapper_op = NOTE, (name, len(inputs))
             self._read(children)
             self._wrapper_op = outer
+        elif self._recomputes and children and all(map(_is_detach_under_mode, children)):
+            # Under a mode, an op that runs shows again inside itself. A selective checkpoint had this one cached.
+            span.kind = NOTE
         elif children:
             self._look_inside(children, name)
         return span
@@ -305,6 +310,11 @@ def _keys(inputs: list[Any]) -> tuple[Hashable, ...]:
 def _has_wrapper(keys: tuple[Any, ...]) -> bool:
     """Whether any tensor has elements but no memory of its own."""
     return any(type(key) is tuple and (_has_wrapper(key[1:]) if key[0] is None else key[3]) for key in keys)
+
+
+def _is_detach_under_mode(event: Any) -> bool:
+    """torch 2.9 has no event for a dispatch mode. The sign of one is that `detach` calls itself."""
+    return event.name == "aten::detach" and any(inner.children for inner in event.children if inner.name == "detach")
 
 
 def _passes_on(children: list[Any]) -> bool:

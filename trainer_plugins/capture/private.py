@@ -74,8 +74,8 @@ _HOOK_TABLES = ("_global_forward_pre_hooks", "_global_forward_hooks", "_global_f
 class _WithoutOurHook:
     """One of torch's tables of global hooks, as an attribute of its Python module.
 
-    `Module.__call__` reads the tables as globals, and Dynamo's guards read them as attributes. A guard that saw our hook
-    would compile its function again at every call of the capture.
+    `Module.__call__` reads the tables as globals, and Dynamo's guards read them as attributes. A guard that saw our
+    hook would compile its function again at every call of the capture.
     """
 
     def __init__(self, name: str) -> None:

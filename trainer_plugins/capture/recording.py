@@ -100,16 +100,18 @@ class Recording:
         device, memory = self.inventory.device, self.detail is Detail.MEMORY
         self.add_existing(self.inventory.everything())
         synchronize(device)
-        with _environment(KINETO_LOG_LEVEL="6"):
+        with _environment(KINETO_LOG_LEVEL="6"), ExitStack() as quiet:
+            if memory:
+                # Other threads, such as gloo's, free memory at any moment from the start to the stop.
+                quiet.enter_context(private.native_warnings_off())
             private.start_profiler(
                 ops=self.detail is not Detail.OUTLINE,
                 memory=memory,
                 all_threads=all_threads,
                 activity=private.device_activity(device.type),
             )
+            self._quiet = quiet.pop_all()
         self.running = True
-        if memory:
-            self._quiet.enter_context(private.native_warnings_off())
         if self.detail is Detail.OUTLINE:
             self._anchor()
             self._clocked_thread = get_ident()
@@ -178,8 +180,7 @@ class Recording:
             return
         self.running = False
         self._watch.clear()
-        self._quiet.close()
-        with ExitStack() as whatever_fails:
+        with self._quiet, ExitStack() as whatever_fails:
             whatever_fails.callback(self._stop_profiler)
             whatever_fails.callback(self._close_markers)
             self.drain()

@@ -33,7 +33,11 @@ def build(strategy, slow_in=None):
         for name in ("1", "2") if rank == 0 else ("0",):
             del model.blocks[name]
         model.head = model.head if rank else None
-        schedule = Schedule1F1B(PipelineStage(model, rank, 2, torch.device("cpu")), 2, torch.nn.functional.mse_loss)
+        stage = PipelineStage(model, rank, 2, torch.device("cpu"))
+        if torch.__version__ < "2.10":
+            # Its handshake sends an int64 into a float32, which gloo refuses.
+            stage._get_init_p2p_neighbors_ops = list
+        schedule = Schedule1F1B(stage, 2, torch.nn.functional.mse_loss)
     elif strategy != "unconnected":
         model = getattr(models, strategy)(model, mesh)
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
