@@ -36,7 +36,8 @@ def test_every_aten_op_that_torch_counts_has_a_formula():
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases lack some of the kernels")
 def test_every_aten_formula_names_a_real_op():
-    assert [packet for packet in FORMULAS if packet.startswith("aten.") and find_op(packet) is None] == []
+    removed = {"aten.cholesky"} if torch.__version__ >= "2.14" else set()
+    assert {packet for packet in FORMULAS if packet.startswith("aten.") and find_op(packet) is None} == removed
 
 
 @pytest.mark.parametrize(
