@@ -1,4 +1,8 @@
+import os
+import shlex
+import subprocess
 import sys
+from pathlib import Path
 
 from tests.callbacks.runs import cell, our_steps
 from trainer_plugins import cli, load_reports
@@ -6,10 +10,13 @@ from trainer_plugins import cli, load_reports
 
 def test_the_demo_prints_the_tree_and_how_to_open_tensorboard(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.defpath)
     assert cli.main(["demo", "--log-dir", "my run"]) == 0
     printed = capsys.readouterr().out
     assert "lm_head" in printed
-    assert "tensorboard --logdir 'my run'" in printed
+    tensorboard, _, listing = map(shlex.split, printed.splitlines()[-3:])
+    assert tensorboard == [str(Path(sys.executable).with_name("tensorboard")), "--logdir", "my run"]
+    assert "aten.bmm" in subprocess.run(listing, capture_output=True, text=True, check=True).stdout
     reports = load_reports("my run")
     assert [(report.step, report.timed_steps) for report in reports] == [(5, 3), (15, 3)]
     # 8 sequences of 128 tokens, from a width of 192 to 256 bytes.

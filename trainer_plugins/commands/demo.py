@@ -1,6 +1,8 @@
 """`trainer-plugins demo`: profile a small GPT-J under the Hugging Face Trainer, offline."""
 
 import shlex
+import shutil
+import sysconfig
 import tempfile
 from datetime import datetime
 from importlib.util import find_spec
@@ -36,8 +38,16 @@ def command(
     if report is None:
         raise ValueError("The demo made no report. The warning above says why.")
     print(f"\n{report}\n")
-    print(f"See it in TensorBoard, under Layers and Scalars:\n  tensorboard --logdir {shlex.quote(run)}")
-    print(f"List one layer's ops and shapes:\n  trainer-plugins report {shlex.quote(run)} --layer transformer.h.0.attn")
+    print("See it in TensorBoard, under Layers and Scalars:")
+    print(" ", shlex.join([_program("tensorboard"), "--logdir", run]))
+    print("List one layer's ops and shapes:")
+    print(" ", shlex.join([_program("trainer-plugins"), "report", run, "--layer", "transformer.h.0.attn"]))
+
+
+def _program(name: str) -> str:
+    """How to start this environment's copy of a program. After `make demo` the environment is not on the PATH."""
+    ours = shutil.which(name, path=sysconfig.get_path("scripts"))
+    return name if ours in (None, shutil.which(name)) else str(ours)
 
 
 def _train(run: str) -> Report | None:
