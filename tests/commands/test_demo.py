@@ -14,9 +14,9 @@ def test_the_demo_prints_the_tree_and_how_to_open_tensorboard(tmp_path, capsys, 
     assert cli.main(["demo", "--log-dir", "my run"]) == 0
     printed = capsys.readouterr().out
     assert "lm_head" in printed
-    tensorboard, _, listing = map(shlex.split, printed.splitlines()[-3:])
+    tensorboard, listing = map(shlex.split, printed.splitlines()[-3::2])
     assert tensorboard == [str(Path(sys.executable).with_name("tensorboard")), "--logdir", "my run"]
-    assert "aten.bmm" in subprocess.run(listing, capture_output=True, text=True, check=True).stdout
+    assert "aten.mm" in subprocess.run(listing, capture_output=True, text=True, check=True).stdout
     reports = load_reports("my run")
     assert [(report.step, report.timed_steps) for report in reports] == [(5, 3), (15, 3)]
     # 8 sequences of 128 tokens, from a width of 192 to 256 bytes.

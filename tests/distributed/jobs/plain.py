@@ -104,7 +104,7 @@ def faults():
 
     train("late", "unconnected", length=10, steps=[2, 6], timeout=TIMEOUT_S, before_step=dawdle)
 
-    with torch.profiler.profile() if rank == 0 else nullcontext():
+    with torch.profiler.profile(acc_events=True) if rank == 0 else nullcontext():
         train("beside", "ddp")
 
 

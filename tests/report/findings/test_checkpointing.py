@@ -48,6 +48,14 @@ class Stack(nn.Module):
         return batch.square().mean()
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_checkpointed_blocks_are_named_and_not_the_layer_that_calls_them(reentrant):
+    model = nn.Sequential(Stack(reentrant))
+    report = profile(*workloads.trainer(model, lambda: model(torch.randn(1024, 32))), window=1, strict=True)
+    (finding,) = advice(report, 100 * report.peak_bytes)
+    assert finding["layers"] == [f"0.blocks.{index}" for index in range(8)]
+
+
 def stack(reentrant, rows=1024, micro_batches=1, **options):
     model, batch = Stack(reentrant), torch.randn(rows, 32)
 

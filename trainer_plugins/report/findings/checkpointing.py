@@ -1,7 +1,7 @@
 """Memory and time are traded the wrong way round: activations fill the device, or are recomputed for no need."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from trainer_plugins.report import units
 from trainer_plugins.report.findings import peaks
@@ -112,8 +112,10 @@ def _checkpointed(survey: Survey, replays: list[peaks.Replay]) -> list[str]:
     return [layer.name for layer in survey.data.layers if layer.name in around]
 
 
-def _common_ancestor(survey: Survey, layers: Iterable[str]) -> str:
-    # The checkpoint's own bookkeeping, such as the state of the random generator, is charged to its caller.
+def _common_ancestor(survey: Survey, layers: list[str]) -> str:
+    # The checkpoint's own bookkeeping, such as the state of the random generator, comes first and is its caller's.
+    if len(layers) > 1 and layers[0] in survey.lineage(layers[1]):
+        layers = layers[1:]
     paths = [list(survey.lineage(layer))[::-1] for layer in set(layers) if layer not in ROOTS]
     common = [names[0] for names in zip(*paths, strict=False) if len(set(names)) == 1]
     return common[-1] if common else MODEL
