@@ -15,7 +15,7 @@ from trainer_plugins.capture.patches import Patches
 
 NOTE = (
     "With this torch version, ops that run eagerly between the graphs of a compiled function are timed but not "
-    "counted. A newer torch counts them."
+    "counted. torch 2.10 and later count them."
 )
 
 
