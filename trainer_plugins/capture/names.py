@@ -47,7 +47,6 @@ class LayerNames:
         self.modules: list[tuple[str, nn.Module]] = []
         self._names: dict[int, list[str]] = defaultdict(list)
         self._add(model, MODEL, None, set())
-        self.only_names = {key: names[0] for key, names in self._names.items() if len(names) == 1}
 
     def _add(self, module: nn.Module, name: str, parent: str | None, ancestors: set[int]) -> None:
         if id(module) in ancestors:

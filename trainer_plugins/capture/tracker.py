@@ -144,7 +144,7 @@ class Tracker:
             if top.phase != DATA and self.listener is not None:
                 self.listener.model_ran_between_steps()
             return
-        layer = self.names.only_names.get(id(module)) or self.names.name_of(module, top.layer)
+        layer = self.names.name_of(module, top.layer)
         facts, task = self.facts, current_graph_task()
         phase = RECOMPUTE if task != NO_GRAPH_TASK else DATA if top.phase == DATA else FORWARD
         # A wrapper and the module in it, or a LightningModule and its own `training_step`, are one call.

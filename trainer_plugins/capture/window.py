@@ -325,7 +325,7 @@ class Window:
             recording, index = scope.marker
             recording.markers[index].end_sequence = private.next_sequence()
             recording.close(index)
-            if error is not None and isinstance(error, private.StopRecomputation):
+            if isinstance(error, private.StopRecomputation):
                 recording.stopped_early.add(index)
             if not self.tracker.in_step and len(self.tracker.stack()) == 2:
                 self._close_stretch()

@@ -25,11 +25,10 @@ def select_rows(
     """The rows of a table such as `"layers"`: all of them, or those of `layer` and down to `depth`."""
     rows: list[Row] = report.findings(memory_budget) if table == "findings" else getattr(report, table)()
     if table == "findings":  # A finding is about all its layers, however deep they are.
-        kept = layers_below(report.data, ROOTS if layer is None else find_layers(report.data, layer))
-        rows = [row for row in rows if layer is None or kept.intersection(row["layers"])]
-    elif layer is not None or depth is not None:
+        depth = None
+    if layer is not None or depth is not None:
         kept = layers_below(report.data, ROOTS if layer is None else find_layers(report.data, layer), depth)
-        rows = [row for row in rows if row["layer"] in kept]
+        rows = [row for row in rows if kept.intersection(row["layers"] if table == "findings" else [row["layer"]])]
     if sort is not None and rows:
         measure = None if sort in rows[0] and sort not in ("flops", "phase") else sort_measure(report, sort)
         column = sort if measure is None else measure.metric
