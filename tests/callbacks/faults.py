@@ -27,7 +27,7 @@ STAGES = {
     "install": ("trainer_plugins.capture.patches:Patches.wrap", 5),
     "entering the mode": ("trainer_plugins.capture.counting.counted:CountedStep.start", 0),
     "before an op": ("trainer_plugins.capture.counting.counted:keys_of", 0),
-    "after an op": ("trainer_plugins.capture.counting.counted:_Call.with_outputs", 10),
+    "after an op": ("trainer_plugins.capture.counting.calls:Call.with_outputs", 10),
     "entry hook": ("trainer_plugins.capture.owners.tracker:Tracker.enter_module", 2),
     "exit hook": ("trainer_plugins.capture.owners.tracker:Tracker.exit", 3),
     "backward hook": ("trainer_plugins.capture.capture:Capture.backward_begins", 0),

@@ -4,13 +4,18 @@ from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import chain, groupby, islice, pairwise, repeat, starmap
-from typing import NamedTuple
+from functools import partial
+from itertools import chain, groupby, pairwise, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trainer_plugins.report.format import (
     BACKWARD,
     COMMUNICATION,
     FORWARD,
+    HOLDER_KINDS,
     OPTIMIZER,
     OTHER,
     OUTSIDE,
@@ -24,6 +29,16 @@ from trainer_plugins.report.format import (
 CURVE_BUCKETS = 100
 _NO_TOTAL = -1
 _NOBODY = (OUTSIDE, OTHER)
+_KIND_BY_PHASE = {
+    FORWARD: "activations",
+    RECOMPUTE: "activations",
+    COMMUNICATION: "buffers",
+    BACKWARD: "backward",
+    OPTIMIZER: "optimizer_state",
+}
+
+Column = NDArray[Any]
+"""A number for each event of a log."""
 
 
 class Block(NamedTuple):
@@ -71,11 +86,16 @@ class MemoryLog:
 
 
 class History(NamedTuple):
-    """A replayed log: the level after each event, and the event at which each block was freed."""
+    """A replayed log: the level after each event, and the event at which each block was freed.
+
+    `owners` numbers the events' owners, and `kinds` has the blocks' places in `HOLDER_KINDS`.
+    """
 
     log: MemoryLog
-    levels: "array[int]"
-    freed_at: "array[int]"
+    levels: Column
+    freed_at: Column
+    owners: Column
+    kinds: Column
     existing_freed_at: dict[int, int]
     start_bytes: int
     unexplained_bytes: int
@@ -170,15 +190,17 @@ def replay(log: MemoryLog) -> MemoryUse:
     if count in backward_starts and sum(held.values()) > sum(retained.values()):
         retained = dict(held)
 
-    at_peak: dict[str, Counter[str]] = defaultdict(Counter)
+    heights, ends, (distinct, places) = np.asarray(levels), np.asarray(freed_at), _numbered(owners)
+    kinds = _holder_kinds(log, distinct, places, ends)
+    at_peak: dict[str, dict[str, int]] = defaultdict(partial(defaultdict, int))
     for address, block in log.existing.items():
         if existing_freed_at.get(address, count) > peak_index:
             at_peak[block.layer][block.kind] += block.size
     if unexplained_at_peak > 0:
         at_peak[UNKNOWN]["other"] += unexplained_at_peak
-    for index in range(peak_index + 1):
-        if sizes[index] > 0 and freed_at[index] > peak_index:
-            at_peak[owners[index][0]][holder_kind(log, index, freed_at[index])] += sizes[index]
+    alive = np.flatnonzero(((np.asarray(sizes) > 0) & (ends > peak_index))[: peak_index + 1])
+    for index, kind in zip(alive.tolist(), kinds[alive].tolist(), strict=True):
+        at_peak[owners[index][0]][HOLDER_KINDS[kind]] += sizes[index]
 
     stages, outlived = _fullest_pass(log, levels, freed_at, stage_starts)
     return MemoryUse(
@@ -186,14 +208,14 @@ def replay(log: MemoryLog) -> MemoryUse:
         steps=max(1, len(log.step_starts)),
         peak_bytes=peak,
         peak_owner=owners[peak_index] if peak_index >= 0 else None,
-        at_peak=at_peak,
+        at_peak=defaultdict(Counter, {layer: Counter(held) for layer, held in at_peak.items()}),
         allocated=allocated,
         retained={layer: size for layer, size in retained.items() if size},
         outlived=outlived,
         stages=stages,
-        curve=_curve(log, levels, start_level, peak_index),
+        curve=_curve(log, heights, start_level, peak_index),
         peak_step=_step_at(log, peak_index),
-        history=History(log, levels, freed_at, existing_freed_at, start_level, start_level - known),
+        history=History(log, heights, ends, places, kinds, existing_freed_at, start_level, start_level - known),
     )
 
 
@@ -213,19 +235,24 @@ def _never_freed(log: MemoryLog) -> set[int]:
     return found
 
 
-def holder_kind(log: MemoryLog, made: int, freed: int) -> str:
-    phase = log.owners[made][1]
-    if phase in (FORWARD, RECOMPUTE):
-        return "activations"
-    if phase == COMMUNICATION:
-        return "buffers"
-    if phase == BACKWARD:
-        ends = log.backward_ends
-        following = bisect_right(ends, made)
-        if log.owners[made][0] == OUTSIDE and 0 < bisect_right(log.backward_starts, made) <= following:
-            return "gradients"  # ZeRO sorts the last of them into its partition once the pass has ended.
-        return "gradients" if following < len(ends) and freed >= ends[following] else "backward"
-    return "optimizer_state" if phase == OPTIMIZER and freed == len(log) else "other"
+def _numbered(owners: list[Owner]) -> tuple[list[Owner], Column]:
+    """The distinct owners, and the place of each event's among them."""
+    places = {owner: place for place, owner in enumerate(dict.fromkeys(owners))}
+    return list(places), np.fromiter(map(places.__getitem__, owners), np.int32, len(owners))
+
+
+def _holder_kinds(log: MemoryLog, owners: list[Owner], places: Column, freed_at: Column) -> Column:
+    """For each event, the place in `HOLDER_KINDS` of what it would be as an allocation."""
+    by_phase = (HOLDER_KINDS.index(_KIND_BY_PHASE.get(phase, "other")) for _, phase in owners)
+    kinds = np.fromiter(by_phase, np.int8)[places]
+    kinds[(kinds == HOLDER_KINDS.index("optimizer_state")) & (freed_at < len(log))] = HOLDER_KINDS.index("other")
+    made = np.flatnonzero(kinds == HOLDER_KINDS.index("backward"))
+    begun, ended = (np.searchsorted(edges, made, "right") for edges in (log.backward_starts, log.backward_ends))
+    outlives = freed_at[made] >= np.array([*log.backward_ends, len(log) + 1])[ended]
+    # ZeRO sorts the last gradients into its partition once the pass has ended.
+    is_outside = np.array([layer == OUTSIDE for layer, _ in owners], bool)[places[made]]
+    kinds[made[outlives | (is_outside & (begun > 0) & (begun <= ended))]] = HOLDER_KINDS.index("gradients")
+    return kinds
 
 
 def _fullest_pass(
@@ -267,8 +294,10 @@ def _fullest_pass(
 def _output(log: MemoryLog, freed_at: "array[int]", first: int, end: int) -> int | None:
     """The last allocation to survive a stage, passing over the two statistics that follow a norm's output."""
     sizes = log.sizes
-    last = list(islice((i for i in reversed(range(first, end)) if sizes[i] > 0 and freed_at[i] >= end), 3))
-    least = max((sizes[i] for i in last), default=0) / 16
+    last = [i for i in range(end - 1, first - 1, -1) if sizes[i] > 0 and freed_at[i] >= end][:3]
+    if len(last) < 2:
+        return last[0] if last else None
+    least = max(map(sizes.__getitem__, last)) / 16
     return next((i for i in last if sizes[i] >= least), None)
 
 
@@ -280,7 +309,7 @@ def _is_freed_last(log: MemoryLog, freed_at: "array[int]", first: int, made: int
     return made < max(earlier, default=made) < freed_at[made]
 
 
-def _curve(log: MemoryLog, levels: "array[int]", start_level: int, peak_index: int) -> list[CurvePoint]:
+def _curve(log: MemoryLog, levels: Column, start_level: int, peak_index: int) -> list[CurvePoint]:
     """The step that holds the peak, thinned to the lowest, highest and last level of each bucket.
 
     A bucket is a small part of both the step's events and its length. A level that lasts is the last of its bucket.
@@ -296,9 +325,9 @@ def _curve(log: MemoryLog, levels: "array[int]", start_level: int, peak_index: i
         cuts.add(first + (last - first) * part // CURVE_BUCKETS)
         cuts.add(bisect_right(log.positions, origin + length * part // CURVE_BUCKETS, first, last))
     kept = set()
-    for bucket in starmap(range, pairwise(sorted(cuts))):
-        kept |= {min(bucket, key=levels.__getitem__), max(bucket, key=levels.__getitem__), bucket[-1]}
+    for start, end in pairwise(sorted(cuts)):
+        kept |= {start + int(levels[start:end].argmin()), start + int(levels[start:end].argmax()), end - 1}
     return [
-        CurvePoint(0.0, levels[first - 1] if first else start_level, *_NOBODY),
-        *(CurvePoint(max(0, log.positions[i] - origin) / unit, levels[i], *log.owners[i]) for i in sorted(kept)),
+        CurvePoint(0.0, levels.item(first - 1) if first else start_level, *_NOBODY),
+        *(CurvePoint(max(0, log.positions[i] - origin) / unit, levels.item(i), *log.owners[i]) for i in sorted(kept)),
     ]

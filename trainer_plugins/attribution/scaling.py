@@ -4,13 +4,14 @@ The counted step knows each tensor's degree, the power of the batch size in its 
 matched to those tensors by owner, size and order. The rest are scratch space, or have another batch's shapes.
 """
 
-from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from trainer_plugins.attribution.memory import History, holder_kind
-from trainer_plugins.report.format import COMMUNICATION, OPTIMIZER, OTHER, OUTSIDE, Level, Owner
+import numpy as np
+
+from trainer_plugins.attribution.memory import Column, History
+from trainer_plugins.report.format import COMMUNICATION, HOLDER_KINDS, OPTIMIZER, OTHER, OUTSIDE, Level, Owner
 
 # An accelerator's allocator rounds a block up to this. CUDA's also leaves a large block whole for the sake of 1 MiB.
 _BLOCK_BYTES, _UNSPLIT_BYTES = 512, 2**20
@@ -18,8 +19,7 @@ _BLOCK_BYTES, _UNSPLIT_BYTES = 512, 2**20
 _WEIGHT_BITS = (4, 8, 16, 32, 64)
 # The levels that are highest at these multiples of the batch are kept. In between, the peak is off by under 1%.
 _FACTORS = (0.0, *(2 ** (step / 4) for step in range(-28, 57)))
-
-_Parts = tuple[int, int, int]
+_GRADIENTS, _STATE = map(HOLDER_KINDS.index, ("gradients", "optimizer_state"))
 
 
 @dataclass
@@ -40,102 +40,87 @@ class Degrees:
 def scalable_levels(history: History, known: Degrees, device: str) -> tuple[list[Level], list[Level]]:
     """The step's levels, and what they would be in a later micro-batch, which finds all gradients in place."""
     log, freed_at, count = history.log, history.freed_at, len(history.log)
-    degrees = dict(_degrees(history, known, device))
-    kinds = {index: holder_kind(log, index, freed_at[index]) for index, degree in degrees.items() if not degree}
-    freed: dict[int, list[int]] = defaultdict(list)
-    for index in degrees:
-        freed[freed_at[index]].append(index)
+    sizes, degrees = np.asarray(log.sizes), _degrees(history, known, device)
+    is_made = sizes > 0
+    # Only a level that no allocation follows can be a peak.
+    if not len(tops := np.flatnonzero(is_made & np.append(~is_made[1:], True))):
+        return ([Level(OUTSIDE, OTHER, history.start_bytes, 0)],) * 2
 
+    def in_use(chosen: Column) -> Column:
+        changes = np.append(sizes * chosen, 0)
+        np.subtract.at(changes, freed_at[chosen], sizes[chosen])
+        return changes[:count].cumsum()
+
+    is_gradient, is_state = (is_made & (history.kinds == kind) for kind in (_GRADIENTS, _STATE))
     # What a loop still holds at the end, such as the last batch and outputs, it held at the start too.
-    left_over = sum(log.sizes[index] for index in freed[count] if degrees[index])
-    carried = min(max(0, history.unexplained_bytes), left_over + known.input_bytes)
+    left_over = int(sizes[(degrees > 0) & (freed_at == count)].sum())
+    at_first = min(max(0, history.unexplained_bytes), left_over + known.input_bytes)
+    is_stray = ~is_made
+    is_stray[freed_at[is_made & (freed_at < count)]] = False
+    is_stray[is_stray] = [log.addresses[index] not in log.existing for index in np.flatnonzero(is_stray).tolist()]
+    carried = np.maximum(min(at_first, known.input_bytes), at_first + (sizes * is_stray).cumsum())
+
+    born, older_gradients, replaced = (sizes * is_state).cumsum(), np.zeros(count + 1, np.int64), 0
+    for address, block in log.existing.items():
+        if block.kind == "gradients":
+            older_gradients[0] += block.size
+            older_gradients[history.existing_freed_at.get(address, count)] -= block.size
+        elif block.kind == "optimizer_state" and address in history.existing_freed_at:
+            replaced += block.size
     # A first step lacks the optimizer's state until its end, and every later step has it throughout.
-    unborn = sum(log.sizes[index] for index, kind in kinds.items() if kind == "optimizer_state")
-    older = [(block, history.existing_freed_at.get(address)) for address, block in log.existing.items()]
-    unborn -= min(
-        unborn, sum(block.size for block, end in older if block.kind == "optimizer_state" and end is not None)
-    )
-    freed_gradients = {end: block.size for block, end in older if block.kind == "gradients"}
-    gradients = most_gradients = sum(block.size for block, _ in older if block.kind == "gradients")
-    new_gradients, running = 0, None
-    parts, found = [0, 0, 0], []
-    for index in range(count):
-        size, owner = log.sizes[index], log.owners[index]
-        for made in (gone := freed.get(index, ())):
-            parts[degrees[made]] -= log.sizes[made]
-            gradients -= log.sizes[made] * (kinds.get(made) == "gradients")
-        gradients -= freed_gradients.get(index, 0)
-        if size <= 0:
-            if not gone and log.addresses[index] not in log.existing:
-                carried = max(min(carried, known.input_bytes), carried + size)
-            continue
-        parts[degrees[index]] += size
-        if owner != running:
-            new_gradients, running = 0, owner
-        if (kind := kinds.get(index)) == "optimizer_state":
-            unborn = max(0, unborn - size)
-        elif kind == "gradients":
-            gradients, new_gradients = gradients + size, new_gradients + size
-            most_gradients = max(most_gradients, gradients)
-        if index + 1 == count or log.sizes[index + 1] <= 0:
-            linear = parts[1] + carried
-            fixed = history.levels[index] + unborn - linear - parts[2]
-            found.append(((fixed, linear, parts[2]), owner, gradients - new_gradients))
+    unborn = np.maximum(0, born[-1] - replaced - born)
 
-    plain = [(split, owner) for split, owner, _ in found] or [((history.start_bytes, 0, 0), (OUTSIDE, OTHER))]
-    later = [
-        ((fixed + (most_gradients - held) * (owner[1] != OPTIMIZER), linear, pairs), owner)
-        for (fixed, linear, pairs), owner, held in found
-    ]
-    return _envelope(plain), _envelope(later or plain)
+    gradients = older_gradients[:count].cumsum() + in_use(is_gradient)
+    held_first = sum(block.size for block in log.existing.values() if block.kind == "gradients")
+    # The gradients that the running owner has just made would come on top of those in place.
+    made, added = np.flatnonzero(is_made), sizes * is_gradient
+    turns = made[np.append(True, np.diff(history.owners[made]) != 0)]
+    turn, so_far = turns[np.searchsorted(turns, tops, "right") - 1], added.cumsum()
+    lacking = gradients[is_gradient].max(initial=held_first) - gradients[tops] + so_far[tops] - (so_far - added)[turn]
+
+    owners = [log.owners[index] for index in tops.tolist()]
+    linear, pairs = (in_use(degrees == 1) + carried)[tops], in_use(degrees == 2)[tops]
+    fixed = (history.levels + unborn)[tops] - linear - pairs
+    later = fixed + lacking * np.array([phase != OPTIMIZER for _, phase in owners])
+    return _envelope(owners, fixed, linear, pairs), _envelope(owners, later, linear, pairs)
 
 
-def _degrees(history: History, known: Degrees, device: str) -> Iterator[tuple[int, int]]:
-    """Each allocation's place in the log, and its degree."""
-    log, freed_at = history.log, history.freed_at
-    ordered = {owner: sorted(sizes) for owner, sizes in known.tensors.items()}
-    taken: Counter[tuple[Owner, int]] = Counter()
-    ends = set(log.backward_ends)
+def _degrees(history: History, known: Degrees, device: str) -> Column:
+    """Each event's degree, which for a free is 0."""
+    log, degrees = history.log, bytearray(len(history.log))
+    taken: dict[tuple[Owner, int], int] = {}
     # gloo's threads copy a collective's buffer, outside any layer.
     sent = (sizes for (_, phase), sizes in known.tensors.items() if phase == COMMUNICATION)
     buffers = {size for sizes in sent for size, degrees in sizes.items() if not any(degrees)}
-    for index, (size, owner) in enumerate(zip(log.sizes, log.owners, strict=True)):
-        if index in ends:
-            taken.clear()
-        if size <= 0:
+    made, this_pass = np.flatnonzero(np.asarray(log.sizes) > 0), 0
+    columns = made, np.searchsorted(log.backward_ends, made, "right"), history.kinds[made], history.freed_at[made]
+    for index, passes, kind, freed in zip(*(column.tolist() for column in columns), strict=True):
+        if (owner := log.owners[index])[1] == OPTIMIZER:
             continue
-        if owner[1] == OPTIMIZER or holder_kind(log, index, freed_at[index]) == "gradients":
-            degree: int | None = 0
-        else:
-            degree = None
-        sizes = ordered.get(owner, [])
-        if (place := bisect_right(sizes, size)) and size - (asked := sizes[place - 1]) <= _slack(size, device):
-            alike, turn = known.tensors[owner][asked], taken[owner, asked]
-            taken[owner, asked] += 1
-            if degree is None and turn < len(alike):
-                degree = alike[turn]
-        if degree is None:
-            is_scratch = freed_at[index] < len(log) and log.owners[freed_at[index]] == owner
-            copies = (elements * bits // 8 for elements in known.weights.get(owner[0], ()) for bits in _WEIGHT_BITS)
-            is_weight = is_scratch and any(0 <= size - copy <= _slack(size, device) for copy in copies)
-            is_buffer = owner[1] == COMMUNICATION or (owner[0] == OUTSIDE and size in buffers)
-            degree = int(not (is_buffer or is_weight))
-        yield index, degree
+        if passes != this_pass:
+            this_pass, taken = passes, {}
+        size, alike, turn = log.sizes[index], known.tensors.get(owner, {}), 0
+        asked = size if size in alike else max((each for each in alike if each < size), default=0)
+        if is_matched := asked == size or (asked and size - asked <= _slack(size, device)):
+            taken[owner, asked] = (turn := taken.get((owner, asked), 0)) + 1
+        if kind == _GRADIENTS:
+            continue
+        if is_matched and turn < len(alike[asked]):
+            degrees[index] = alike[asked][turn]
+        elif owner[1] != COMMUNICATION and not (owner[0] == OUTSIDE and size in buffers):
+            weights = known.weights.get(owner[0], ()) if freed < len(log) and log.owners[freed] == owner else ()
+            copies = (elements * bits // 8 for elements in weights for bits in _WEIGHT_BITS)
+            degrees[index] = not (weights and any(0 <= size - copy <= _slack(size, device) for copy in copies))
+    return np.frombuffer(degrees, np.int8)
 
 
 def _slack(size: int, device: str) -> int:
     return 0 if device == "cpu" else _UNSPLIT_BYTES if device == "cuda" and size > _UNSPLIT_BYTES else _BLOCK_BYTES - 1
 
 
-def _envelope(levels: list[tuple[_Parts, Owner]]) -> list[Level]:
+def _envelope(owners: list[Owner], fixed: Column, linear: Column, pairs: Column) -> list[Level]:
     """Those that are the highest at some batch size, from the smallest batch's on."""
-    front: list[tuple[_Parts, Owner]] = []
-    most: dict[int, int] = defaultdict(lambda: -1)
-    for level in sorted(levels, key=lambda level: level[0], reverse=True):
-        _, linear, pairs = level[0]
-        if linear > most[pairs]:
-            most[pairs] = linear
-            front.append(level)
-    heights = ([fixed + (linear + pairs * x) * x for (fixed, linear, pairs), _ in front] for x in _FACTORS)
-    highest = (front[each.index(max(each))] for each in heights)
-    return [Level(*owner, *parts) for parts, owner in dict.fromkeys(highest)]
+    order = np.lexsort((-pairs, -linear, -fixed))
+    parts = np.stack((fixed, linear, pairs))[:, order]
+    highest = dict.fromkeys(int((parts[0] + (parts[1] + parts[2] * x) * x).argmax()) for x in _FACTORS)
+    return [Level(*owners[order[place]], *parts[:, place].tolist()) for place in highest]

@@ -378,11 +378,16 @@ def as_without_mode(op: Any) -> Iterator[None]:
 
 # Tells storages apart, also those on the meta device, which have no address.
 storage_key: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
+# The key of a tensor's storage, without making a Python object of that storage.
+storage_of: Callable[[torch.Tensor], int] = _C._storage_address
+
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def local_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain tensors that hold a tensor's data on this rank: a shard, or a quantised weight and its scales."""
-    if flatten := getattr(type(tensor), "__tensor_flatten__", None):
+    if (kind := type(tensor)) not in _PLAIN and (flatten := getattr(kind, "__tensor_flatten__", None)):
         inner = (getattr(tensor, name) for name in flatten(tensor)[0])
         return [part for item in inner if isinstance(item, torch.Tensor) for part in local_parts(item)]
     if tensor.layout is torch.strided:

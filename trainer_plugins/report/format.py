@@ -50,7 +50,7 @@ Owner = tuple[str, str]
 """A layer and a phase."""
 
 
-class Layer(Struct, array_like=True, frozen=True):
+class Layer(Struct, array_like=True, frozen=True, gc=False):
     """A node of the layer tree. Parents come before their children; the three roots have none."""
 
     name: str
@@ -58,7 +58,7 @@ class Layer(Struct, array_like=True, frozen=True):
     type: str
 
 
-class Cell(Struct, array_like=True):
+class Cell(Struct, array_like=True, gc=False):
     """What one layer did itself in one phase, per step.
 
     `values` holds `calls` and the metrics. An absent one is 0, unless the report lists it as unmeasured; None is a
@@ -113,7 +113,7 @@ class TimingRow(Struct, array_like=True, gc=False):
     from_counted_step: bool = False
 
 
-class MemoryRow(Struct, array_like=True):
+class MemoryRow(Struct, array_like=True, gc=False):
     """What one layer holds itself. `at_peak` is keyed by `HOLDER_KINDS`. `frozen_bytes` is part of `param_bytes`.
 
     Of its parameters that ran with gradients on, `untrained_bytes` are in no optimizer, and `is_trained` says that

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
@@ -115,19 +115,28 @@ def _chains(survey: Survey) -> dict[str, _Chain]:
     def traffic(rows: list[OpRow]) -> float:
         return sum(row.count * moved[row.signature] for row in rows)
 
-    found = {}
-    for layer, rows in by_layer.items():
-        if len(rows) < 2:
-            continue
+    def heaviest(rows: list[OpRow], calls: float) -> _Chain | None:
         runs = [list(run) for fuses, run in groupby(rows, lambda row: _fuses(data.signatures[row.signature])) if fuses]
         # What is done to attention's scores, or to logits, has a finding and a better cure of its own.
         softmaxes = (row for row in rows if "softmax" in survey.name(row))
         taken = {math.prod(filter(None, tensor["shape"])) for row in softmaxes for tensor in survey.inputs(row)[:1]}
         for run in sorted(runs, key=traffic, reverse=True):
-            if chain := _chain(survey, run, calls.get(layer) or data.context.micro_batches or 1, taken):
+            if chain := _chain(survey, run, calls, taken):
                 chain.share, chain.is_all = traffic(run) / sum(map(traffic, runs)), len(run) == len(rows)
-                found[layer] = chain
-                break
+                return chain
+        return None
+
+    found: dict[str, _Chain] = {}
+    # The copies of a block run the same ops, and the first one's rows stand for all.
+    known: dict[Hashable, _Chain | None] = {}
+    for layer, rows in by_layer.items():
+        if len(rows) < 2:
+            continue
+        times = calls.get(layer) or data.context.micro_batches or 1
+        if (key := (times, *[(row.signature, row.count, row.source) for row in rows])) not in known:
+            known[key] = heaviest(rows, times)
+        if (chain := known[key]) is not None:
+            found[layer] = chain
     return found
 
 

@@ -1,28 +1,30 @@
 """The counted step: a dispatch mode that records every op with its arguments and its owner."""
 
 import os
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable
+from operator import attrgetter
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
 import torch
-from msgspec import Struct
 
 from trainer_plugins import signals
 from trainer_plugins.attribution.assemble import Draft
-from trainer_plugins.attribution.communication import OpenLabels, is_communication_op
+from trainer_plugins.attribution.communication import OpenLabels
 from trainer_plugins.attribution.events import AMBIENT, LAYER, Args
 from trainer_plugins.attribution.sweep import OpTimes
 from trainer_plugins.capture import native, private
 from trainer_plugins.capture.counting import guards, signatures
+from trainer_plugins.capture.counting.calls import Call, Op, Row
 from trainer_plugins.capture.counting.counters import Counters
 from trainer_plugins.capture.counting.gradients import Differentiated
 from trainer_plugins.capture.counting.masks import Masks
 from trainer_plugins.capture.counting.rounding import inexact_ops
 from trainer_plugins.capture.counting.signatures import keys_of
 from trainer_plugins.capture.counting.storages import StorageLog
-from trainer_plugins.capture.counting.survivors import Origin, Survivors
+from trainer_plugins.capture.counting.survivors import Survivors
 from trainer_plugins.capture.holdings.inventory import Inventory
 from trainer_plugins.capture.native import is_recording
 from trainer_plugins.capture.owners import sources
@@ -30,76 +32,9 @@ from trainer_plugins.capture.owners.nodes import Maker, NodeMakers, ThreadNodes
 from trainer_plugins.capture.owners.tracker import Scope, Tracker
 from trainer_plugins.capture.patches import Patches, strand
 from trainer_plugins.capture.private import active_fake_mode, current_graph_task, current_node, next_sequence
-from trainer_plugins.costs import needs_requires_grad
 from trainer_plugins.report.format import BACKWARD, COMMUNICATION, FORWARD, OPTIMIZER, Owner
 
-# Under a mode autograd calls `detach` on what it saves, which it does not do otherwise.
-_NOT_WORK = ("profiler.", "prim.", "aten.detach.", "aten.sym_", "aten.is_contiguous.", "aten.dim.")
-_UNTAGGED_DYNAMIC_SHAPE = ("sparse", "coalesce", "nested", "_pack_padded_sequence")
-_BRANCHING = ("cond", "while_loop", "map_impl", "scan", "invoke_subgraph")
-
-
-class _Op:
-    """What the mode needs to know of an operator, worked out once."""
-
-    def __init__(self, func: Any) -> None:
-        higher_order = private.is_higher_order(func)
-        self.func = func
-        self.run = func if higher_order else private.without_wrapper(func)
-        self.name = f"higher_order.{func.__name__}" if higher_order else str(func)
-        self.calls: dict[Hashable, _Call] = {}
-        self.is_work = not self.name.startswith(_NOT_WORK)
-        self.composite = not higher_order and private.is_composite(func)
-        self.is_unusual = self.composite or not self.is_work or (higher_order and func.__name__ in _BRANCHING)
-        self.communicates = is_communication_op(self.name)
-        self.needs_requires_grad = needs_requires_grad(self.name)
-        self.foreign = not (higher_order or self.communicates or self.name.startswith("aten."))
-        # Whether equal arguments can give outputs of different shapes.
-        self.varies = higher_order or self.foreign or torch.Tag.dynamic_output_shape in func.tags
-        self.varies |= any(part in self.name for part in _UNTAGGED_DYNAMIC_SHAPE)
-        self.writes = "_." in self.name
-        self.allocates = higher_order or (
-            self.name != "aten._unsafe_view.default"
-            and any(returned.alias_info is None for returned in private.schema_of(func).returns)
-        )
-
-
-class _Call:
-    """One op with one set of arguments. `key` has `positional` arguments, then the others' names, then their values."""
-
-    def __init__(self, op: _Op, key: tuple[Any, ...], positional: int) -> None:
-        self.op = op
-        self.key = key
-        self.positional = positional
-        self.outputs: tuple[Hashable, ...] | None = None
-        self.variants: dict[Hashable, _Call] = {}
-        self.rows: dict[Owner, _Row] = {}
-        self.needs_keys = op.foreign or signatures.has_complex(key)
-
-    def with_outputs(self, result: Any) -> "_Call":
-        outputs = signatures.output_keys(result)
-        if self.outputs is None:
-            self.outputs = outputs
-        if outputs == self.outputs:
-            return self
-        if outputs not in self.variants:
-            self.variants[outputs] = _Call(self.op, self.key, self.positional).with_outputs(result)
-        return self.variants[outputs]
-
-    def inputs(self, on_cpu: bool) -> dict[str, Any]:
-        args, rest = self.key[: self.positional], self.key[self.positional :]
-        kwargs = dict(zip(rest, rest[len(rest) // 2 :], strict=False))
-        return signatures.named_inputs(self.op.func, args, kwargs, on_cpu)
-
-
-class _Row(Struct, gc=False):
-    """Thousands of these would bring on a full collection. The ring through `call.rows` is cut when the step stops."""
-
-    owner: Owner
-    call: _Call
-    source: sources.Source | None
-    count: int = 0
-    ns: int = 0
+_source = attrgetter("source")
 
 
 class _Mode(private.TorchDispatchMode):
@@ -137,6 +72,10 @@ def _unrecorded(run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         native.record_ops(True)
 
 
+def _pass_on(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    return _unrecorded(func, args, kwargs or {}) if is_recording() else func(*args, **kwargs or {})
+
+
 class CountedStep:
     """Records one step. Its bookkeeping never raises: a fault goes to the tracker, and ops pass through."""
 
@@ -147,13 +86,14 @@ class CountedStep:
         self.mode = _Mode(self._dispatch)
         self.shield = guards.GuardShield(self.mode)
         self.nodes = NodeMakers(tracker.stack())
-        self.storages = StorageLog(inventory)
         self.survivors = Survivors()
+        self.storages = StorageLog(inventory, self.survivors)
         self.masks, self.differentiated = Masks(), Differentiated()
         self.total_ops = 0
         self.last_owner: Owner | None = None
-        self._ops: dict[int, _Op] = {}
-        self._rows: list[_Row] = []
+        self._ops: dict[int, Op] = {}
+        self._rows: list[Row] = []
+        self._rows_of: dict[Owner, dict[Call, Row]] = defaultdict(dict)
         self._fake_mode = active_fake_mode()
         self._labels = OpenLabels(tracker.names.layers)
         self._patches = Patches()
@@ -195,9 +135,8 @@ class CountedStep:
         self.pause()
         if not self._take_off() and self._lingers:
             strand(self._take_off)
-        self._lingers = False
-        for row in self._rows:
-            row.call.rows.pop(row.owner, None)
+        # In a ring with the mode, all that was counted would wait for a full collection, and bring one on.
+        self._lingers, self.mode.dispatch = False, _pass_on
 
     def check_mode(self) -> None:
         """A backward pass gives a mode its key back, so this is checked as each scope opens, and at the end."""
@@ -208,8 +147,7 @@ class CountedStep:
             )
 
     def note_survivors(self) -> None:
-        ops = (Origin(row.owner, row.call.op.name, row.source) for row in self._rows)
-        self.survivors.step_ends(self.nodes.main.makers, ops)
+        self.survivors.step_ends(self.nodes.main.makers, self._rows)
 
     def _outside_mode(self, new: Callable[..., Any]) -> Callable[..., Any]:
         """A mode hands each result to Python as a `Tensor`, and torch cannot then make it one of a subclass."""
@@ -294,11 +232,11 @@ class CountedStep:
         tracker, counters, kwargs = self.tracker, self.counters, kwargs or {}
         # Sharding propagation and compilers run ops on fake tensors of their own.
         if self._stopped or tracker.paused or tracker.compiling or active_fake_mode() is not self._fake_mode:
-            return _unrecorded(func, args, kwargs) if is_recording() else func(*args, **kwargs)
+            return _pass_on(func, types, args, kwargs)
         if types and any(map(private.dispatches_itself, types)):
             return NotImplemented
         try:
-            op = self._ops.get(id(func)) or self._ops.setdefault(id(func), _Op(func))
+            op = self._ops.get(id(func)) or self._ops.setdefault(id(func), Op(func))
             if (run := self._instead(op, args) if op.is_unusual else None) is None:
                 here = self.nodes.threads.get(get_ident()) or self._here()
                 if here.stack[-1].phase == AMBIENT and here is self.nodes.main:
@@ -316,7 +254,7 @@ class CountedStep:
                 key = keys_of((*args, *kwargs, *kwargs.values()) if kwargs else args)
                 if op.needs_requires_grad:
                     key = signatures.with_requires_grad(key, args)
-                call = op.calls.get(key) or op.calls.setdefault(key, _Call(op, key, len(args)))
+                call = op.calls.get(key) or op.calls.setdefault(key, Call(op, key, len(args)))
                 self.last_owner = owner
                 if counters is not None:
                     counters.charge(None)
@@ -341,8 +279,8 @@ class CountedStep:
                 counters.charge(owner)
             if call.outputs is None or op.varies:
                 call = call.with_outputs(result)
-            if (row := call.rows.get(owner)) is None:
-                row = call.rows[owner] = _Row(owner, call, maker[1] if maker else sources.running_line())
+            if (row := (rows := self._rows_of[owner]).get(call)) is None:
+                row = rows[call] = Row(owner, call, maker[1] if maker else sources.running_line())
                 self._rows.append(row)
             row.count += 1
             row.ns += ended - began
@@ -350,9 +288,10 @@ class CountedStep:
             if self.storages.growth.input_shape is None:
                 self.storages.read(args, owner)
             if op.allocates:
-                self.storages.add(result, owner, self.total_ops, op.name, args)
-                source = maker[1] if maker else row.source if row.count == 1 else sources.running_line()
-                self.survivors.add(result, owner, op.name, source)
+                # A layer can run the same op on several lines. An optimizer's line is that of its `step`.
+                is_known = row.count == 1 or owner[1] == OPTIMIZER
+                source = maker[1] if maker else row.source if is_known else sources.running_line()
+                self.storages.add(result, row, source, self.total_ops, args)
             elif op.writes and owner[1] == FORWARD:
                 self.storages.written(args)
             if elsewhere and maker is not None:
@@ -363,7 +302,7 @@ class CountedStep:
             tracker.fail(error)
         return result
 
-    def _instead(self, op: _Op, args: Any) -> Callable[..., Any] | None:
+    def _instead(self, op: Op, args: Any) -> Callable[..., Any] | None:
         """How to run an op that is not recorded: it does no work, or is made of other ops, which are."""
         func: Any = op.func
         if not op.is_work:
@@ -404,7 +343,7 @@ class CountedStep:
     def op_times(self) -> OpTimes:
         """The host's time inside each op, under the name and arguments that the profiler would give it."""
         times: OpTimes = {}
-        named: dict[_Call, tuple[str, Args]] = {}
+        named: dict[Call, tuple[str, Args]] = {}
         for row in self._rows:
             if (call := row.call) not in named:
                 named[call] = call.op.name.rpartition(".")[0], signatures.as_traced(call.inputs(True).values())
@@ -414,16 +353,16 @@ class CountedStep:
 
     def add_to(self, draft: Draft) -> None:
         on_cpu, directory = self.inventory.device.type == "cpu", os.getcwd()
-        indices: dict[_Call, int] = {}
+        indices: dict[Call, int] = {}
+        lines = {line: sources.label(line, directory) for line in dict.fromkeys(map(_source, self._rows)) if line}
         for row in self._rows:
             if (index := indices.get(call := row.call)) is None:
                 outputs = [signatures.describe(key, on_cpu) for key in call.outputs or ()]
                 index = indices[call] = draft.add_signature(call.op.name, call.inputs(on_cpu), outputs)
-            draft.add_op(row.owner, index, row.count, row.source and sources.label(row.source, directory))
+            draft.add_op(row.owner, index, row.count, row.source and lines[row.source])
         draft.data.context.padding = list(self.masks.padding())
         self.differentiated.add_to(draft, self.inventory)
-        lines = dict.fromkeys(row.source for row in self._rows if row.source)
-        draft.data.context.loss_lines = [sources.label(line, directory) for line in lines if sources.is_in_loss(line)]
+        draft.data.context.loss_lines = [label for line, label in lines.items() if sources.is_in_loss(line)]
         if self.shield.was_needed:
             draft.data.notes.append(guards.NOTE)
         if inexact := inexact_ops(draft.data):

@@ -6,6 +6,7 @@ Where the rules are in doubt they choose the higher degree, so that a prediction
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Size, Tensor
 
@@ -18,10 +19,14 @@ _DISTANCES = ("aten._cdist_forward.", "aten._euclidean_dist.")
 
 
 class Growth:
-    """`input_shape` is that of the first data that a layer was given. Its first dimension is taken as the batch."""
+    """`input_shape` is that of the first data that a layer was given. Its first dimension is taken as the batch.
+
+    While `lessons` stays the same, so does the degree for an op with the same shapes, strides and inputs' degrees.
+    """
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
         self.input_shape: Size | None = None
+        self.lessons = 0
         self._row_counts: set[int] = set()
         self._pair_shapes: set[Size] = set()
         self._weight_shapes: set[tuple[int, ...]] = set()
@@ -29,19 +34,25 @@ class Growth:
             self.add_weight(shape)
 
     def add_weight(self, shape: tuple[int, ...]) -> None:
-        self._weight_shapes |= {shape, (*shape[:-2], *shape[:-3:-1])}
+        self._learn(self._weight_shapes, shape)
+        self._learn(self._weight_shapes, (*shape[:-2], *shape[:-3:-1]))
+
+    def _learn(self, known: set[Any], fact: object) -> None:
+        self.lessons += fact not in known
+        known.add(fact)
 
     def layer_reads(self, sources: list[Source]) -> None:
         """A vector is passed over: it may be a constant, such as the list in `tokens[:, [-1, 0]]`."""
         self.input_shape = next((tensor.shape for tensor, degree in sources if degree and tensor.dim() > 1), None)
+        self.lessons += 1
 
     def degree(self, op: str, shape: Size, sources: list[Source], *, backward: bool) -> int:
         """Of an output with this shape."""
         degree = self._degree(op, shape, sources, backward=backward)
         if degree and len(shape) == 2 and not backward:
-            self._row_counts.add(shape[0])
+            self._learn(self._row_counts, shape[0])
             if degree == 2:
-                self._pair_shapes.add(shape)
+                self._learn(self._pair_shapes, shape)
         return degree
 
     def _degree(self, op: str, shape: Size, sources: list[Source], *, backward: bool) -> int:

@@ -22,18 +22,26 @@ def keys_of(values: Iterable[Any]) -> tuple[Hashable, ...]:
             keys.append(value)
         elif kind is list and _SCALARS.issuperset(map(type, value)):
             keys.append((list, *value))
-        elif isinstance(value, Tensor):
+        elif kind is float or kind is bool:  # 1, 1.0 and True are equal, but give results of different types.
+            keys.append((kind, value))
+        elif kind is Tensor or issubclass(kind, Tensor):
             if value.layout is _STRIDED and not value.is_nested:
                 keys.append((value.shape, value.dtype, value.stride(), value.is_cpu))
             else:
                 keys.append((dict, *_irregular(value).items()))
-        elif kind is float or kind is bool:  # 1, 1.0 and True are equal, but give results of different types.
-            keys.append((kind, value))
         elif isinstance(value, list | tuple):
             keys.append((list, *keys_of(value)))
         else:
             keys.append(str(value) if isinstance(value, complex) else f"<{type(value).__name__}>")
     return tuple(keys)
+
+
+def dense_places(keys: tuple[Any, ...]) -> list[int] | None:
+    """Which keys are dense tensors'. None if there may be other tensors, such as those in a list."""
+    compound = [(place, key) for place, key in enumerate(keys) if type(key) is tuple]
+    if any(key[0] is dict or (key[0] is list and tuple in map(type, key)) for _, key in compound):
+        return None
+    return [place for place, key in compound if type(key[0]) is not type]
 
 
 def with_requires_grad(keys: tuple[Any, ...], values: Iterable[Any]) -> tuple[Hashable, ...]:

@@ -3,10 +3,11 @@
 import weakref
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from trainer_plugins.capture.counting.calls import Row
 from trainer_plugins.capture.owners.nodes import Maker
 from trainer_plugins.capture.owners.sources import Source
 from trainer_plugins.report.format import BACKWARD, Owner
@@ -30,17 +31,14 @@ class Survivors:
         self.step = 0
         self.peak_bytes: int | None = None
 
-    def add(self, result: Any, owner: Owner, op: str, source: Source | None) -> None:
-        if not isinstance(result, torch.Tensor):
-            for item in result if isinstance(result, tuple | list) else ():
-                self.add(item, owner, op, source)
-        elif result.layout is torch.strided:
-            storage = result.untyped_storage()
-            self.storages.append((weakref.ref(storage), storage.nbytes(), owner, op, source))
+    def add(self, storage: torch.UntypedStorage, row: Row, source: Source | None) -> None:
+        self.storages.append((weakref.ref(storage), storage.nbytes(), row.owner, row.call.op.name, source))
 
-    def step_ends(self, makers: dict[int, Maker], ops: Iterable[Origin]) -> None:
+    def step_ends(self, makers: dict[int, Maker], rows: Iterable[Row]) -> None:
         """A node's op is taken to be the last that its layer ran on its line."""
         self.storages = [each for each in self.storages if each[0]() is not None]
-        last = {(each.owner[0], each.source): each for each in ops if each.owner[1] != BACKWARD}
-        newest = islice(reversed(makers.items()), _LAST_NODES)
-        self.nodes = {number: last[maker] for number, maker in newest if maker in last}
+        newest = dict(islice(reversed(makers.items()), _LAST_NODES))
+        layers = {layer for layer, _ in newest.values()}
+        last = {(row.owner[0], row.source): row for row in rows if row.owner[0] in layers and row.owner[1] != BACKWARD}
+        found = ((number, last[maker]) for number, maker in newest.items() if maker in last)
+        self.nodes = {number: Origin(row.owner, row.call.op.name, row.source) for number, row in found}

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
+from msgspec.structs import astuple
 from torch import nn
 
 from trainer_plugins.capture import private
@@ -171,7 +172,7 @@ def _count_weights(
     layers: dict[int, str] = {}
     for optimizer in optimizers:
         inventory.add_optimizer(optimizer)
-    for layer, kind, tensor, _ in inventory.everything():
+    for layer, kind, tensor, _ in map(astuple, inventory.everything()):
         sizes = ledger.add(kind if kind in (GRADIENTS, OPTIMIZER_STATE) else PARAMETERS, None, tensor)
         if kind == PARAMETERS:
             layers |= dict.fromkeys(sizes, layer)

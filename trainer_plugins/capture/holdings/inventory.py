@@ -4,23 +4,25 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 import torch
+from msgspec import Struct
+from torch import Tensor
 
 from trainer_plugins.attribution.memory import Block
 from trainer_plugins.capture import private
 from trainer_plugins.capture.holdings import fsdp, quantized, zero
 from trainer_plugins.capture.owners.names import LayerNames
+from trainer_plugins.capture.private import storage_of
 from trainer_plugins.report.format import OUTSIDE
 
 
-class Holding(NamedTuple):
+class Holding(Struct, gc=False):
     """A layer's tensor, or its `elements` of a flat one. `kind` is one of `HOLDER_KINDS`."""
 
     layer: str
     kind: str
-    tensor: torch.Tensor
+    tensor: Tensor
     elements: range | None = None
 
 
@@ -107,9 +109,12 @@ class Inventory:
         for optimizer in optimizers:
             for parameter, state in optimizer.state.items():
                 for tensor in _tensors_in(state):
-                    yield from self._state_of(parameter, tensor, layers)
+                    if self.zero is None:
+                        yield Holding(layers[id(parameter)], "optimizer_state", tensor)
+                    else:
+                        yield from self._state_of(parameter, tensor, layers)
 
-    def _state_of(self, trained: torch.Tensor, state: torch.Tensor, layers: dict[int, str]) -> Iterator[Holding]:
+    def _state_of(self, trained: Tensor, state: Tensor, layers: dict[int, str]) -> Iterator[Holding]:
         """State that has an element for each of a flat tensor's is cut where that tensor is."""
         if self.zero is not None and trained in self.zero.masters and state.shape == trained.shape:
             for parameter, elements in self.zero.masters[trained]:
@@ -121,9 +126,9 @@ class Inventory:
         """With ZeRO's master copy of the weights, unless that is the parameters' own memory."""
         yield from self.optimizer_state(*self.optimizers)
         if self.zero is not None:
-            layers, weights = self._layers(), {_storage_key(holding.tensor) for holding in self.parameters()}
+            layers, weights = self._layers(), {storage_of(holding.tensor) for holding in self.parameters()}
             for master in self.zero.masters:
-                if _storage_key(master) not in weights:
+                if storage_of(master) not in weights:
                     yield from self._state_of(master, master, layers)
 
     def everything(self) -> Iterator[Holding]:
@@ -135,31 +140,31 @@ class Inventory:
             gathered = ((layer, whole) for layer, whole in self.names.tensors() if zero.shard_of(whole) is not None)
             yield from (Holding(layer, "buffers", whole) for layer, whole in gathered)
 
-    def _sizes(self, holdings: Iterator[Holding], *devices: torch.device) -> Iterator[tuple[Holding, int]]:
+    def _sizes(self, holdings: Iterator[Holding], *devices: torch.device) -> Iterator[tuple[Holding, Tensor, int]]:
         """Two tensors over the same memory, as with a weight tied through `.data`, count once."""
         seen = set()
-        for layer, kind, tensor, elements in holdings:
-            for part in private.local_parts(tensor):
+        for holding in holdings:
+            for part in private.local_parts(holding.tensor):
                 if part.device in devices:
-                    size = (part.numel() if elements is None else len(elements)) * part.element_size()
-                    place = (_storage_key(part), part.storage_offset(), elements, size)
+                    size = part.nbytes if holding.elements is None else len(holding.elements) * part.element_size()
+                    place = (storage_of(part), part.storage_offset(), holding.elements, size)
                     if place not in seen:
                         seen.add(place)
-                        yield Holding(layer, kind, part), size
+                        yield holding, part, size
 
     def bytes_by_layer(self, holdings: Iterator[Holding]) -> Counter[str]:
-        sizes: Counter[str] = Counter()
-        for holding, size in self._sizes(holdings, *self.devices):
+        sizes: dict[str, int] = defaultdict(int)
+        for holding, _, size in self._sizes(holdings, *self.devices):
             sizes[holding.layer] += size
-        return sizes
+        return Counter(sizes)
 
     def offloaded_bytes(self) -> Counter[str]:
         """The parameters and optimizer state that an accelerator's run keeps on the host, by kind."""
         sizes: Counter[str] = Counter()
         for holdings in (self.parameters(), self._all_optimizer_state()) if self.device.type != "cpu" else ():
-            for holding, size in self._sizes(holdings, torch.device("cpu")):
+            for holding, part, size in self._sizes(holdings, torch.device("cpu")):
                 # Optimizers count their steps on the host in any case.
-                if holding.tensor.dim():
+                if part.dim():
                     sizes[holding.kind] += size
         return +sizes
 
@@ -193,13 +198,19 @@ class Inventory:
 
     def storages(self, holdings: Iterator[Holding]) -> Iterator[tuple[torch.UntypedStorage, Block]]:
         """A flat buffer that several layers share belongs to `(outside)`, until `share_out`."""
-        found: dict[int, tuple[torch.UntypedStorage, str, dict[str, int]]] = {}
-        for (layer, kind, tensor, _), size in self._sizes(holdings, self.device):
-            storage = tensor.untyped_storage()
-            sizes = found.setdefault(private.storage_key(storage), (storage, kind, {}))[2]
-            sizes[layer] = sizes.get(layer, 0) + size
-        for key, (storage, kind, sizes) in found.items():
-            layer = next(iter(sizes)) if len(sizes) == 1 else OUTSIDE
+        found: dict[int, Holding] = {}
+        parts: dict[int, dict[str, int]] = {}
+        for holding, part, size in self._sizes(holdings, self.device):
+            if (key := storage_of(part)) not in found:
+                found[key], parts[key] = Holding(holding.layer, holding.kind, part), {holding.layer: size}
+            else:
+                parts[key][holding.layer] = parts[key].get(holding.layer, 0) + size
+        for (key, first), sizes in zip(found.items(), parts.values(), strict=True):
+            layer, kind, storage = (
+                first.layer if len(sizes) == 1 else OUTSIDE,
+                first.kind,
+                first.tensor.untyped_storage(),
+            )
             if layer == OUTSIDE:
                 self._pooled[key] = kind, Counter(sizes)
             yield storage, Block(storage.nbytes(), layer, kind)
@@ -225,13 +236,10 @@ class Inventory:
                     at_peak.setdefault(layer, Counter())[kind] += end - start
 
 
-def _storage_key(tensor: torch.Tensor) -> int:
-    return private.storage_key(tensor.untyped_storage())
-
-
-def _tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(item)
+def _tensors_in(value: object) -> list[Tensor]:
+    if not isinstance(value, (dict, list, tuple)):
+        return [value] if isinstance(value, Tensor) else []
+    found = []
+    for item in value.values() if isinstance(value, dict) else value:
+        found += [item] if type(item) is Tensor else _tensors_in(item)
+    return found
