@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from trainer_plugins.attribution.communication import is_communication_note
-from trainer_plugins.attribution.device import is_transfer
+from trainer_plugins.attribution.device import is_sync, is_transfer
 from trainer_plugins.attribution.events import Args, Share, TensorArg
 from trainer_plugins.attribution.memory import MemoryUse
 from trainer_plugins.attribution.sweep import Attribution, StepTotals
@@ -135,11 +135,13 @@ class Draft:
 
     def _add_timings(self, totals: Attribution, steps: int, on_device: bool) -> None:
         rank, unit = self.data.context.rank, 1000 * steps
+        unfused: list[str] = []  # A list for each of thousands of rows would bring on a full collection.
         for (layer, phase, op, args), row in totals.rows.items():
             if not (row.count or row.device):
                 continue
             shares = totals.shared.get(layer) or (Share(layer, phase, 1),)
-            free = args is None and (phase == COMMUNICATION or op == DEVICE_WAIT or (row.bypassed and is_transfer(op)))
+            is_idle = op == DEVICE_WAIT or (row.bypassed and (is_transfer(op) or is_sync(op)))
+            free = args is None and (phase == COMMUNICATION or is_idle)
             signature = self._timed_signature(op, args, free=free)
             if row.bypassed or is_communication_note(op):
                 self._not_ops.add(signature)
@@ -151,6 +153,7 @@ class Draft:
                     signature,
                     _mean(row.count, steps),
                     round(row.host * part / unit, 3),
+                    fused=unfused,
                     rank=rank,
                     from_counted_step=totals.has_counted_step,
                 )
@@ -183,13 +186,17 @@ class Draft:
 
     def _fit_ops_into_layers(self) -> None:
         """Ops are timed in fewer, slower steps than their layers. Shrink those that would exceed their layer's mean."""
-        sums: dict[Owner, float] = defaultdict(float)
+        rows: dict[Owner, list[TimingRow]] = defaultdict(list)
         for row in self.data.timings:
-            sums[row.layer, row.phase] += row.host_us
-        for row in self.data.timings:
-            room, total = self.cell((row.layer, row.phase)).values.get("host_us") or 0, sums[row.layer, row.phase]
-            if total > room:
-                row.host_us = int(row.host_us * room / total * 1000) / 1000
+            rows[row.layer, row.phase].append(row)
+        for owner, own in rows.items():
+            # Waits for the device are measured in every step.
+            waits = sum([row.sync_us or 0 for row in own])
+            room = max(0, (self.cell(owner).values.get("host_us") or 0) - waits)
+            if (total := sum([row.host_us for row in own]) - waits) > room:
+                for row in own:
+                    wait = row.sync_us or 0
+                    row.host_us = wait + int((row.host_us - wait) * room / total * 1000) / 1000
 
     def leave_untimed(self, reason: str) -> None:
         self.leave_unmeasured((*HOST_METRICS, *DEVICE_METRICS, "step_us"), reason)

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from itertools import count
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from trainer_plugins.attribution import device, timeline
@@ -33,6 +33,7 @@ from trainer_plugins.attribution.events import (
 )
 from trainer_plugins.attribution.memory import MemoryLog
 from trainer_plugins.attribution.origins import Origins
+from trainer_plugins.attribution.outlines import Launchers
 from trainer_plugins.attribution.waits import with_waits
 from trainer_plugins.report.format import (
     BACKWARD,
@@ -64,14 +65,17 @@ OpTimes = dict[RowKey, tuple[int, int]]
 
 
 class RowTotals:
-    """Sums for one op row, in nanoseconds. `bypassed` marks what is no op, such as a kernel that none launched."""
+    """Sums for one op row, in nanoseconds. `bypassed` marks what is no op, such as a kernel that none launched.
 
-    __slots__ = ("bypassed", "count", "device", "host", "kernel_names", "kernels", "sync")
+    `launches` are its calls of the device in steps that recorded ops, and `later_launches` those in the others.
+    """
+
+    __slots__ = ("bypassed", "count", "device", "host", "kernel_names", "kernels", "later_launches", "launches", "sync")
 
     def __init__(self) -> None:
         self.count: float = 0
         self.host: float = 0
-        self.device = self.sync = self.kernels = 0
+        self.device = self.sync = self.kernels = self.launches = self.later_launches = 0
         self.kernel_names: dict[str, int] | None = None
         self.bypassed = False
 
@@ -108,6 +112,9 @@ class Attribution:
         self.busy = self.exposed_communication = 0
         self.last_node: Owner | None = None
         self.has_counted_step = False
+        self.launchers = Launchers[RowTotals | None]()
+        # A step that had a recording to itself, and the most of its wait for the device that a next step could hide.
+        self._alone: tuple[int, int] | None = None
         # The `other` time that came before an op began the forward phase, in the last step that has ops.
         self.lead_in: float | None = None
 
@@ -135,9 +142,11 @@ class Attribution:
             row.count, row.host = row.count + calls * steps, row.host + ns * steps
 
     def scale_ops(self, factor: float) -> None:
-        """Let the ops so far also stand for those of like steps that recorded none. Such steps have no device work."""
+        """Let the ops so far also stand for those of like steps that recorded none. What those launched is known."""
         for row in self.rows.values():
-            row.count, row.host = row.count * factor, row.host * factor
+            if not row.bypassed:
+                own = 1 + row.later_launches / row.launches if row.launches else factor
+                row.count, row.host = row.count * own, (row.host - row.sync) * own + row.sync
 
     def feed_in_pieces(
         self, thread: int, stretches: list[Stretch], pieces: Iterable[Events], work: Iterable[DeviceWork]
@@ -164,18 +173,25 @@ class Attribution:
         if self.live and sweep.finished:
             # A window opens on an empty queue and closes on one. Left alone, the end of its last step would have run
             # behind the next step's fetch, as far as the step before it did.
-            hidden = min(timeline.overlap_with_next_step(sweep.finished), fetched + use.lead_in)
-            use.waits[sweep.step] = max(0, use.waits[sweep.step] - hidden)
+            overlap, most = timeline.overlap_with_next_step(sweep.finished), fetched + use.lead_in
+            use.waits[sweep.step] = max(0, use.waits[sweep.step] - min(overlap, most))
+            if self._alone is not None and overlap and not sweep.has_ops:
+                self._add_wait(self._alone[0], -min(overlap, self._alone[1]), 0)
+            is_alone = all(stretch.step == sweep.step for stretch in sweep.finished)
+            self._alone = (sweep.step, min(most, use.waits[sweep.step])) if is_alone else None
         self.has_device_work = True
         self.busy += use.busy
         self.exposed_communication += use.exposed_communication
         for number, wait in (use.waits + +sweep.unexplained).items():
-            step, row = self.steps[number], self.rows[OUTSIDE, OTHER, DEVICE_WAIT, None]
-            step.duration += wait
-            step.host[OUTSIDE, OTHER] += wait
-            step.hidden[OUTSIDE, OTHER] += wait
-            step.sync[OUTSIDE, OTHER] += wait
-            row.count, row.host, row.sync, row.bypassed = row.count + 1, row.host + wait, row.sync + wait, True
+            self._add_wait(number, wait, 1)
+
+    def _add_wait(self, number: int, wait: int, calls: int) -> None:
+        step, row = self.steps[number], self.rows[OUTSIDE, OTHER, DEVICE_WAIT, None]
+        step.duration += wait
+        step.host[OUTSIDE, OTHER] += wait
+        step.hidden[OUTSIDE, OTHER] += wait
+        step.sync[OUTSIDE, OTHER] += wait
+        row.count, row.host, row.sync, row.bypassed = row.count + calls, row.host + wait, row.sync + wait, True
 
     def stand_in(self, shares: tuple[Share, ...]) -> str:
         name = "\0" + repr(shares)
@@ -199,7 +215,7 @@ class _Frame:
         self.syncing = False
 
 
-class _Launch(NamedTuple):
+class _Launch(Struct, gc=False):
     owner: Owner
     row: RowTotals | None
     step: int
@@ -227,7 +243,7 @@ class _Sweep:
         self.previous_node: dict[int, str] = {}
         self.launches: dict[int | None, _Launch] = {}
         self.blocking_copies: set[int] = set()
-        self.work_ends: dict[int | None, int] = {}
+        self.last_work: dict[int | None, DeviceWork] = {}
         self.work: list[DeviceWork] = []
         self.busy = timeline.Cover(())
         self.now = self.queued_until = -(2**63)
@@ -257,7 +273,7 @@ class _Sweep:
         if self.allocations and not len(self.memory) and (first := self.allocations[0]).total is not None:
             self.memory.allocator_bytes = first.total - first.size
         self.blocking_copies, self.has_ops = device.blocking_copies(events.device_work), events.has_ops
-        self.work_ends = {work.correlation: work.end for work in sorted(events.device_work, key=lambda work: work.end)}
+        self.last_work = {work.correlation: work for work in sorted(events.device_work, key=lambda work: work.end)}
         unfinished = (work for work in self.work if work.end > self.now)
         self.work = sorted((*unfinished, *events.device_work), key=lambda work: work.start)
         self.busy = timeline.Cover(self.work)
@@ -475,20 +491,44 @@ class _Sweep:
         return _Frame(span, top.layer if span.layer is None else span.layer, BACKWARD, top.in_layer, top.in_node)
 
     def _open_launch(self, span: Span, top: _Frame) -> _Frame | None:
+        work, row = self.last_work.get(span.correlation), top.row
+        blocks = device.is_sync(span.name) or span.correlation in self.blocking_copies
+        if work is not None and not self.has_ops and top.phase == AMBIENT and self.forward_is_next:
+            self._begin_forward()
         phase = self._phase(top)
+        if self.totals.live and self.stretch is not None and (work is not None or blocks):
+            row = self._launcher((top.layer, phase, span.name if work is None else work.name), row)
         if span.correlation is not None:
             weight, step = _weight(self.stretch, phase), max(self.step, 0)
             if self.stretch is None and not self.totals.live:
                 weight = 1
-            self.launches[span.correlation] = _Launch((top.layer, phase), top.row, step, weight, self.stretch)
-            self.queued_until = max(self.queued_until, self.work_ends.get(span.correlation, self.queued_until))
+            self.launches[span.correlation] = _Launch((top.layer, phase), row, step, weight, self.stretch)
+            if work is not None and work.end > self.queued_until:
+                self.queued_until = work.end
         if device.is_free(span.name) and self.queued_until > span.start:
             span = replace(span, end=min(span.end, self.queued_until))
-        elif not device.is_sync(span.name) and span.correlation not in self.blocking_copies:
+        elif not blocks:
             return None
         frame = _Frame(span, top.layer, top.phase, top.in_layer, top.in_node)
-        frame.row, frame.syncing = top.row, True
+        frame.row, frame.syncing = row, True
         return frame
+
+    def _launcher(self, key: tuple[str, str, str], running: RowTotals | None) -> RowTotals | None:
+        """The op that queues this work, or waits. In a step without ops it is the one that did in the step before."""
+        totals = self.totals
+        if self.has_ops:
+            totals.launchers.note(self.step, key, running)
+            if running is not None:
+                running.launches += 1
+            return running
+        try:
+            row = totals.launchers.take(self.step, key)
+        except LookupError:
+            row = totals.rows[key[0], key[1], device.short_name(key[2]), None]
+            row.count, row.bypassed = row.count + 1, True
+        if row is not None:
+            row.later_launches += 1
+        return row
 
     def _unknown_launch(self, work: DeviceWork) -> _Launch:
         index = bisect_right(self.stretches, work.start, key=lambda stretch: stretch.start) - 1
@@ -522,6 +562,6 @@ class _Sweep:
             row.device += duration
             row.kernels += launch.weight
             if row.kernel_names is None:
-                row.kernel_names = Counter()
+                row.kernel_names = defaultdict(int)
             row.kernel_names[work.name] += duration
         return charged

@@ -169,6 +169,8 @@ class Capture:
         elif self.window is not None:
             self.window.end_step()
         self.tracker.in_step = False
+        if self.window is not None and not self.tracker.paused:
+            self.window.await_step()
 
     def _raise_fault(self) -> None:
         if (fault := self.tracker.fault) is None:

@@ -27,6 +27,7 @@ Marker: Callable[[str], Any] = _PROFILER._RecordFunctionFast
 TensorMetadata: type = _PROFILER._TensorMetadata
 HOST: Any = _C._autograd.DeviceType.CPU
 KINETO_EVENT: Any = _PROFILER._EventType.Kineto
+NODE_SCOPE = int(_SCOPES.BACKWARD_FUNCTION)
 record_ops: Callable[[bool], None] = _C._autograd._enable_record_function
 is_recording: Callable[[], bool] = _C._autograd._profiler_enabled
 

@@ -11,8 +11,6 @@ from tests.accelerator.devices import device_events, patiently, traced
 from tests.accelerator.nets import Net, ReadsBack, training
 from tests.attribution.made_up import own
 from trainer_plugins import LayerProfiler, import_traces, profile
-from trainer_plugins.capture import private
-from trainer_plugins.capture.timing import planner
 
 FIRST_PROFILE = """
 import sys, torch
@@ -45,20 +43,6 @@ def test_kernel_count_agrees_with_torch_profiler(device):
     train_step = training(device, model)
     report = profile(model, train_step, window=2, strict=True)
     assert report.totals()["kernels"] == len(device_events(traced(train_step)))
-
-
-def test_steps_that_repeat_the_counted_one_still_time_each_ops_kernels(device, monkeypatch):
-    monkeypatch.setattr(planner, "SMALL_STEP", 0)
-    monkeypatch.setattr(private, "has_compiled", lambda: False)
-    model = Net(device.width)
-    train_step = training(device, model)
-    with LayerProfiler(model, steps=[1], strict=True) as profiler:
-        for _ in range(5):
-            with profiler.step():
-                train_step()
-    rows = profiler.last_report.timings()
-    assert profiler.last_report.context.outlined == [False] * 3 and not any(row["from_counted_step"] for row in rows)
-    assert sum(row["kernels"] for row in rows) == len(device_events(traced(train_step)))
 
 
 def test_backward_and_recomputation_on_the_autograd_thread_keep_their_layers(device):

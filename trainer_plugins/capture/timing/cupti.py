@@ -29,6 +29,11 @@ def detach(device: torch.device) -> None:
         time.sleep(_POLL_S)
 
 
+def detaches_at_every_stop() -> bool:
+    """The user can ask for that. A recording then cannot follow another at once."""
+    return os.environ.get("TEARDOWN_CUPTI") == "1"
+
+
 def _can_detach(device: torch.device) -> bool:
     if device.type != "cuda" or torch.version.hip or not os.path.isdir("/proc/self/task"):
         return False

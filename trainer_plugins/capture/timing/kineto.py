@@ -1,15 +1,16 @@
 """Reads the profiler's raw results into event records. Building torch's `FunctionEvent`s would cost tens of steps."""
 
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from trainer_plugins.attribution.events import (
-    BACKWARD_CALL,
+    ACCUMULATE_GRAD,
     LAUNCH,
+    NO_SEQUENCE,
     NODE,
     NODE_PREFIX,
     NOTE,
@@ -23,6 +24,7 @@ from trainer_plugins.attribution.events import (
     TensorArg,
     is_contiguous,
 )
+from trainer_plugins.attribution.outlines import Margins, widened
 from trainer_plugins.capture import native
 from trainer_plugins.costs import is_composite
 from trainer_plugins.report.format import RECOMPUTE
@@ -30,6 +32,7 @@ from trainer_plugins.report.format import RECOMPUTE
 MARKER = "trainer_plugins#"
 FREED = "trainer_plugins-freed#"
 _MEMORY = "[memory]"
+_CPU = torch.device("cpu")
 _FILL = "aten::zeros"
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip|ur|ze|xpu|mtia)[A-Z]\w*$")
 # Ops that a non-reentrant checkpoint's early stop interrupts only after they ran, since they save their output.
@@ -37,15 +40,15 @@ _SAVE_OUTPUT = ("softmax", "sigmoid", "tanh", "exp", "relu", "sqrt", "reciprocal
 # Ops whose FLOPs depend on lists of numbers or flags, such as a stride or which gradients are wanted.
 _NEEDS_LISTS = re.compile(r"aten::.*(conv(?!ert)|rnn|linear_backward|matmul_backward|trilinear)")
 # What an event's name alone says of it.
-_MARKER, _NODE_EVENT, _LEAF, _LEAF_WITH_LISTS, _COMPOSITE, _NOTE, _ALLOCATION, _FREE, _IGNORED = range(9)
+_MARKER, _NODE_EVENT, _LEAF, _LEAF_WITH_LISTS, _COMPOSITE, _NOTE, _FREE, _IGNORED = range(8)
 
 
-class Margins(NamedTuple):
-    """Nanoseconds around a node's own event: since the node before it, and its hooks and accumulation on each side."""
+@dataclass
+class Threads:
+    """The profiler's number for each thread, by Python's and by the device tracer's. An outline has no ops to tell."""
 
-    idle: int
-    before: int
-    after: int
+    by_ident: dict[int, int] = field(default_factory=dict)
+    by_tracer: dict[int, int] = field(default_factory=dict)
 
 
 class Reader:
@@ -62,7 +65,9 @@ class Reader:
         device: torch.device,
         op_sequences: bool,
         shapes: bool = True,
+        threads: Threads | None = None,
     ) -> None:
+        self.threads = threads or Threads()
         self.events = Events(thread=0)
         self.margins: list[Margins] = []
         self.has_compiled_code = False
@@ -85,7 +90,7 @@ class Reader:
 
     def read(self, result: Any) -> None:
         self._read(result.experimental_event_tree())
-        threads = {span.thread for span in self._nodes.values()} | {span.thread for span in self._markers if span.end}
+        threads = self.backward_threads | {span.thread for span in self._markers if span.end}
         # Making the flat list takes as long as reading the tree.
         needs_flat = not self._on_cpu or len(threads) > 1
         flat = result.events() if needs_flat or self._lacking_lists else []
@@ -94,11 +99,15 @@ class Reader:
         if self._lacking_lists:
             self._add_lists(flat)
 
+    @property
+    def backward_threads(self) -> set[int]:
+        return {span.thread for span in self._nodes.values()}
+
     def _classify(self, name: str) -> tuple[int, str]:
         if name.startswith(NODE_PREFIX):
             known = _NODE_EVENT, name[len(NODE_PREFIX) :]
         elif name.startswith("["):
-            known = _ALLOCATION if name == _MEMORY else _IGNORED, name
+            known = _IGNORED, name
         elif "::" in name and " " not in name and not name.startswith(("FSDP::", "torch::", "torch.", "autograd::")):
             op = name.replace("::", ".")
             known = _COMPOSITE if is_composite(op) else _LEAF_WITH_LISTS if _NEEDS_LISTS.match(name) else _LEAF, op
@@ -115,16 +124,16 @@ class Reader:
     def _read(self, events: list[Any]) -> None:
         names = self._names
         for event in events:
+            if (name := event.name) == _MEMORY:
+                self._allocation(event)
+                continue
             if not self._on_cpu and event.tag == native.KINETO_EVENT:
                 # Launches and device work are read from the flat list. But the tree nests under these events whatever
                 # the host begins during them.
                 self._read(event.children)
                 continue
-            name = event.name
             kind, label = names.get(name) or self._classify(name)
-            if kind == _ALLOCATION:
-                self._allocation(event)
-            elif kind == _COMPOSITE:
+            if kind == _COMPOSITE:
                 self._read(event.children)
             elif kind == _MARKER:
                 self._marker(event, name)
@@ -186,7 +195,7 @@ class Reader:
     def _allocation(self, event: Any) -> None:
         fields, total = event.extra_fields, None
         device = fields.device
-        if not self._on_cpu and (device == self._device or device.type == self._device.type):
+        if not self._on_cpu and device != _CPU and (device == self._device or device.type == self._device.type):
             total, index = fields.total_allocated, device.index
             self.peaks[index] = max(self.peaks.get(index, 0), total)
         if device == self._device:
@@ -196,7 +205,8 @@ class Reader:
     def _marker(self, event: Any, name: str) -> None:
         index = int(name[len(MARKER) :])
         marker = self._markers[index]
-        marker.thread, marker.start, marker.end = event.start_tid, event.start_time_ns, event.end_time_ns
+        self.threads.by_ident[marker.thread] = thread = event.start_tid
+        marker.thread, marker.start, marker.end = thread, event.start_time_ns, event.end_time_ns
         self._read(event.children)
         if index in self._stopped_early and self._last_op is not None:
             # The profiler records the op that the early stop kept from running.
@@ -228,36 +238,47 @@ class Reader:
         self.events.spans.append(Span(NOTE, name, event.start_tid, start, max(start, end)))
         self._read(event.children)
 
-    def _read_flat(self, events: list[Any]) -> None:
-        """Only the flat list has device work, launches, and the thread that made each node."""
+    def _read_flat(self, events: list[Any], outlined: list[Span] | None = None) -> None:
+        """Only the flat list has device work, launches, and the thread that made each node.
+
+        The nodes of a recording without ops are added to `outlined`.
+        """
         threads: dict[int, int] = {}
-        system_threads: dict[int, int] = {}
-        launches = []
+        tracers, launches = self.threads.by_tracer, []
         for event in events:
-            name, correlation = event.name(), event.correlation_id()
-            if name.startswith("["):  # an allocation, or one that failed
+            if (name := event.name())[:1] == "[":  # an allocation, or one that failed
                 continue
-            if event.device_type() != native.HOST:
+            correlation = event.correlation_id()
+            if name.startswith(("aten::", NODE_PREFIX, MARKER)):
+                threads[correlation] = tracers[event.device_resource_id()] = event.start_thread_id()
+            elif _RUNTIME_CALL.match(name) and event.device_type() == native.HOST:
+                launches.append((event, name, correlation))
+            elif event.device_type() != native.HOST:
                 if not event.is_user_annotation():
                     stream, index = event.device_resource_id(), event.device_index()
                     work = DeviceWork(name, event.start_ns(), event.end_ns(), correlation, stream, index)
                     self.events.device_work.append(work)
-            elif event.linked_correlation_id() or _RUNTIME_CALL.match(name):
-                launches.append(event)
+            elif event.linked_correlation_id():
+                launches.append((event, name, correlation))
+            elif outlined is not None:
+                if event.scope() == native.NODE_SCOPE:
+                    node = Span(NODE, name, event.start_thread_id(), event.start_ns(), event.end_ns())
+                    node.sequence, node.origin = event.sequence_nr(), event.fwd_thread_id()
+                    outlined.append(node)
             else:
                 # The driver's own events have no thread, and ids that clash with those of ops.
-                if "::" in name or name.startswith(MARKER):
-                    threads[correlation] = system_threads[event.device_resource_id()] = event.start_thread_id()
+                if "::" in name:
+                    threads[correlation] = tracers[event.device_resource_id()] = event.start_thread_id()
                 if correlation in self._nodes and name == self._nodes[correlation].name:
                     self._nodes[correlation].origin = event.fwd_thread_id()
-        for event in launches:
+        for event, _, _ in launches if threads else ():
             if (linked := event.linked_correlation_id()) and linked in threads:
-                system_threads[event.device_resource_id()] = threads[linked]
-        for event in launches:
+                tracers[event.device_resource_id()] = threads[linked]
+        for event, name, correlation in launches:
             # The device's tracer hears every thread. One that ran no op of the step is the user's, or pins memory.
-            if (thread := system_threads.get(event.device_resource_id())) is not None:
-                start, end, correlation = event.start_ns(), event.end_ns(), event.correlation_id()
-                self.events.spans.append(Span(LAUNCH, event.name(), thread, start, end, correlation=correlation))
+            if (thread := tracers.get(event.device_resource_id())) is not None:
+                span = Span(LAUNCH, name, thread, event.start_ns(), event.end_ns(), correlation=correlation)
+                self.events.spans.append(span)
 
     def _add_lists(self, events: list[Any]) -> None:
         """The tree shows a list of numbers as None."""
@@ -270,44 +291,29 @@ class Reader:
                     span.args = tuple(tuple(new) if old is None and type(new) is list else old for old, new in pairs)
 
     def read_outline(self, result: Any, margins: list[Margins] | None) -> bool:
-        """Read a recording without ops, and say whether it has the nodes that `margins` came from.
-
-        The events that wrap each node are missing, so the time between two nodes is shared out as it was there. With
-        no margins it goes to the earlier node, whose outputs the engine adds up then. That is right if none has hooks.
-        """
-        remaining = None if margins is None else margins[::-1]
-        passes = (span for span in self._markers if span.kind == BACKWARD_CALL)
-        edges = [0, *sorted(time for span in passes for time in (span.start, span.end)), 2**63]
-        return self._outline(result.experimental_event_tree(), edges, remaining) and not remaining
-
-    def _outline(self, events: list[Any], edges: list[int], remaining: list[Margins] | None) -> bool:
-        """`edges` are the times at which backward passes begin and end. No node reaches across one."""
-        previous: Span | None = None
-        previous_end = after = 0
-        for event in events:
-            if (name := event.name)[0] == "[":  # an allocation, or one that failed
-                if name == _MEMORY:
-                    self._allocation(event)
-                continue
-            if remaining == []:
-                return False
-            began, ended = event.start_time_ns, event.end_time_ns
-            idle, before, following = remaining.pop() if remaining else (0, 0, 0)
-            floor = edges[bisect_right(edges, began) - 1]
-            if previous is None or previous_end < floor:
-                share = min(1.0, (began - floor) / before) if before > 0 else 0.0
-            elif remaining is None:
-                share, previous.end = 0.0, began
-            else:
-                share = min(1.0, (began - previous_end) / usual) if (usual := after + idle + before) > 0 else 0.0
-                previous.end = previous_end + int(after * share)
-            end = min(ended + following, edges[bisect_left(edges, ended)])
-            previous = Span(NODE, name, 0, began - int(before * share), end, event.extra_fields.sequence_number)
-            self.events.spans.append(previous)
-            previous_end, after = ended, following
-            if (children := event.children) and not self._outline(children, edges, remaining):
-                return False
+        """Read a recording without ops. False if it lacks the nodes that `margins` came from, or all launches."""
+        events, nodes = self.events, list[Span]()
+        if self._on_cpu:
+            self._outline(result.experimental_event_tree(), nodes)
+        else:
+            self._read_flat(result.events(), nodes)
+            nodes.sort(key=lambda node: (node.start, -node.end))
+            for marker in self._markers:
+                marker.thread = self.threads.by_ident.get(marker.thread, marker.thread)
+        if (margins is not None and len(margins) != len(nodes)) or (events.device_work and not events.spans):
+            return False
+        events.spans += widened(nodes, self._markers, margins)
         return True
+
+    def _outline(self, events: list[Any], nodes: list[Span]) -> None:
+        for event in events:
+            if (name := event.name) == _MEMORY:
+                self._allocation(event)
+            elif name[0] != "[":  # That would be an allocation that failed.
+                sequence = NO_SEQUENCE if name.endswith(ACCUMULATE_GRAD) else event.extra_fields.sequence_number
+                nodes.append(Span(NODE, name, 0, event.start_time_ns, event.end_time_ns, sequence))
+                if children := event.children:
+                    self._outline(children, nodes)
 
 
 def _keys(inputs: list[Any]) -> tuple[Hashable, ...]:

@@ -33,9 +33,15 @@ class Planner:
 
     Recording ops is most of a window's cost, and cannot be limited to some layers: autograd switches it back on for
     each node. So steps that repeat the counted one are only outlined, and that step has timed every op of every layer.
+
+    Steps that share a recording, as on an accelerator, can be split once. The first then records which op launches
+    each kernel, and the others only the kernels. `splits` says that this is still the plan.
     """
 
-    def __init__(self, options: Options, counted: Counted | None, *, shares_recording: bool) -> None:
+    def __init__(
+        self, options: Options, counted: Counted | None, *, shares_recording: bool, may_split: bool = False
+    ) -> None:
+        self.splits = may_split
         self.counted = counted
         self.shares_recording = shares_recording
         self.room = options.memory_limit / BYTES_PER_OP
@@ -54,13 +60,18 @@ class Planner:
         # Allocations cannot be left out along with ops.
         self.detail = Detail.OPS if plan.skipped else Detail.MEMORY
         counted = self.counted
-        if counted and counted.op_times and plan.steps > 1 and self._may_save() and self._may_outline(counted.facts):
+        if not (counted and counted.op_times and self._may_save() and self._may_outline(counted.facts)):
+            self.splits = False
+        elif self.shares_recording:
+            # Only two steps in one recording show how far the host runs ahead of the device.
+            self.splits &= plan.steps > 2
+        elif plan.steps > 1:
             self.detail, self.op_times = Detail.ALLOCATIONS, counted.op_times()
         return plan
 
     def _may_save(self) -> bool:
         is_large = self.counted is not None and self.counted.size.ops >= SMALL_STEP
-        return is_large and not (self.plan.skipped or self.shares_recording or self._options.export_trace)
+        return is_large and not (self.plan.skipped or self._options.export_trace)
 
     def _may_outline(self, facts: StepFacts) -> bool:
         is_regular = self.counted is not None and self.counted.is_regular
@@ -80,12 +91,22 @@ class Planner:
     def repeats_counted_step(self, facts: StepFacts) -> bool:
         return self.counted is not None and facts.outline == self.counted.facts.outline
 
+    def ends_recording(self, facts: StepFacts, *, is_whole: bool) -> bool:
+        """Whether the next step needs another recording. `is_whole` says that nothing disturbed this one."""
+        if not self.shares_recording:
+            return True
+        self.splits &= is_whole and self.repeats_counted_step(facts) and self.repeats_counted_graph(facts)
+        return self.splits == self.detail.has_ops
+
     def choose_detail(self, facts: StepFacts, *, has_memory: bool, compiled: bool) -> None:
         """While the steps repeat the counted one, the next need not record again what they agree on."""
         self._alike = self._alike and self.repeats_counted_step(facts)
         if not self._may_save():
             return
-        if not (has_memory and self._alike):
+        if self.shares_recording:
+            self.splits &= has_memory and not compiled
+            self.detail = Detail.OUTLINE if self.splits else Detail.MEMORY
+        elif not (has_memory and self._alike):
             self.detail = Detail.MEMORY
         elif compiled or not self._may_outline(facts) or (self.op_times and self._doubts_op_times):
             self.detail = Detail.OPS

@@ -16,10 +16,11 @@ import torch
 
 from trainer_plugins.attribution.events import LAUNCH, NOTE, SCOPE, Allocation, Events, Span, Stretch
 from trainer_plugins.attribution.memory import Block
+from trainer_plugins.attribution.outlines import Margins
 from trainer_plugins.capture import native, private
 from trainer_plugins.capture.holdings.inventory import Holding, Inventory
 from trainer_plugins.capture.timing.budget import OPS_PER_NODE
-from trainer_plugins.capture.timing.kineto import FREED, MARKER, Margins, Reader
+from trainer_plugins.capture.timing.kineto import FREED, MARKER, Reader, Threads
 from trainer_plugins.report.format import OUTSIDE
 
 _ENTER = methodcaller("__enter__")
@@ -92,6 +93,7 @@ class Recording:
         self.waited_ns = self.stopped_at = 0
         self.whole_until: int | None = None
         self._clocked = not detail.has_ops
+        self._on_device = inventory.device.type != "cpu"
         self._all_threads, self._traced = False, True
         self._first_sequence = private.next_sequence()
         self._samples: list[Part] = []
@@ -117,7 +119,7 @@ class Recording:
             ops = not self._clocked
             native.start_profiler(device, ops=ops, shapes=self.shapes, memory=memory, all_threads=all_threads)
             self.running, self._all_threads, self._afterwards = True, all_threads, quiet.pop_all()
-        if device.type != "cpu":
+        if self._on_device:
             # If this call is in the trace and the drain's is not, the tracer stopped on the way.
             self.synchronize()
             self._probed = self.tick()
@@ -132,7 +134,7 @@ class Recording:
         if not self.detail.has_memory:
             return
         # The CPU's allocator does not report freeing what it handed out before the profiler started.
-        watches, note_time = self.inventory.device.type == "cpu", self._freed.__getitem__
+        watches, note_time = not self._on_device, self._freed.__getitem__
         for storage, block in self.inventory.storages(holdings):
             if block.size and self.existing.setdefault(address := storage.data_ptr(), block) is block and watches:
                 # Neither callback runs any Python, in which a signal handler's exception would be lost.
@@ -143,6 +145,8 @@ class Recording:
     def open(self, span: Span) -> int:
         index = len(self.markers)
         self.markers.append(span)
+        if self._on_device:
+            span.thread = get_ident()
         if self._clocked:
             self._open[index], span.start = None, time_ns()
         else:
@@ -210,7 +214,7 @@ class Recording:
 
     def drain(self) -> None:
         """Wait for the device, which is part of the step's time but is no sync of the user's."""
-        if self.inventory.device.type != "cpu" and self._draining is None:
+        if self._on_device and self._draining is None:
             self.listen(True)
             self._draining = self.tick()
             self.synchronize()
@@ -233,7 +237,7 @@ class Recording:
 
     def _stop_profiler(self) -> None:
         self.stopped_at = time_ns()
-        self._gave_up = self.inventory.device.type != "cpu" and native.stopped_by_itself()
+        self._gave_up = self._on_device and native.stopped_by_itself()
         self._result = native.stop_profiler()
 
     def abandon(self) -> None:
@@ -269,17 +273,17 @@ class Recording:
             release()
 
     def stop_in_forked_child(self) -> None:
-        if self.inventory.device.type == "cpu":
+        if not self._on_device:
             self.stop()
             self._result = None
         else:  # The device's driver does not work in a child.
             native.announce_stop()
             self.free()
 
-    def read(self, *, op_sequences: bool, margins: list[Margins] | None) -> Reader | None:
+    def read(self, *, op_sequences: bool, margins: list[Margins] | None, threads: Threads) -> Reader | None:
         """The events, but for their stretches. None if an outline does not match `margins`."""
         result, self._result = self._result, None
-        reader = Reader(self.markers, self.stopped_early, self.inventory.device, op_sequences, shapes=self.shapes)
+        reader = Reader(self.markers, self.stopped_early, self.inventory.device, op_sequences, self.shapes, threads)
         if not self._clocked:
             reader.read(result)
         elif not reader.read_outline(result, margins):

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from trainer_plugins.attribution.events import SCOPE, Events, Span, Stretch
 from trainer_plugins.attribution.memory import MemoryLog, MemoryUse, replay
+from trainer_plugins.attribution.outlines import Margins
 from trainer_plugins.attribution.sweep import Attribution, OpTimes
 from trainer_plugins.attribution.waits import add_unseen_collectives
 from trainer_plugins.capture import private
 from trainer_plugins.capture.timing.devices import Devices
-from trainer_plugins.capture.timing.kineto import Margins, Reader
+from trainer_plugins.capture.timing.kineto import Reader, Threads
 from trainer_plugins.capture.timing.recording import Recording
 from trainer_plugins.costs import is_composite
 from trainer_plugins.report.format import DATA, OUTSIDE, Owner
@@ -29,13 +30,15 @@ class Timings:
         self.waited_ns = 0
         self._check, self._export = check, export
         self.margins: list[Margins] | None = None
+        self._threads = Threads()
         self._filled = 0
 
     def read(self, recording: Recording, *, op_sequences: bool) -> Reader | None:
         """None if the recording is an outline that does not match the step before it."""
-        reader = recording.read(op_sequences=op_sequences, margins=self.margins)
+        reader = recording.read(op_sequences=op_sequences, margins=self.margins, threads=self._threads)
         if reader is not None:
-            if recording.detail.has_ops:
+            # On an accelerator an outline has several steps, and those have no hooks to need margins for.
+            if recording.detail.has_ops and recording.inventory.device.type == "cpu":
                 self.margins = reader.margins
             self.waited_ns += recording.waited_ns
             self.devices.add(reader.events, reader.peaks)

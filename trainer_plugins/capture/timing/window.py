@@ -1,7 +1,7 @@
 """The timed steps: starts and stops recordings, and marks the tracker's scopes in them.
 
 On a CPU each step has its own recording, so that only one step is ever held, and later steps can record less. On an
-accelerator stopping means synchronizing, so the steps share one.
+accelerator stopping means synchronizing, so the steps share one, or else all but the first do.
 """
 
 import time
@@ -13,6 +13,7 @@ from trainer_plugins.attribution.events import OP, Events, Span, Stretch
 from trainer_plugins.capture import native, private
 from trainer_plugins.capture.holdings.inventory import Inventory
 from trainer_plugins.capture.owners.tracker import Scope, Tracker
+from trainer_plugins.capture.timing import cupti
 from trainer_plugins.capture.timing.budget import OPS_PER_NODE, StepSize
 from trainer_plugins.capture.timing.planner import Counted, Planner
 from trainer_plugins.capture.timing.recording import Detail, Recording
@@ -24,6 +25,7 @@ _OPTIMIZER_OPS_PER_PARAMETER = 9
 ANOTHER_PROFILER = "another profiler is running. Stop it, or set window=0"
 SCOPE_STAYS_OPEN = "a scope of torch's own stays open from one step to the next"
 _OTHER_GRAPH = "its backward pass differed from that of the step before it"
+_NO_LAUNCHES = "the device's tracer did not say who launched its work"
 _CUT_SHORT = "the device's tracer filled its buffers and stopped. Lower window or memory_limit"
 
 
@@ -64,7 +66,9 @@ class Window:
     ) -> None:
         self.tracker = tracker
         self.inventory = inventory
-        self.planner = Planner(options, counted, shares_recording=inventory.device.type != "cpu")
+        on_device = inventory.device.type != "cpu"
+        may_split = on_device and len(inventory.devices) == 1 and not cupti.detaches_at_every_stop()
+        self.planner = Planner(options, counted, shares_recording=on_device, may_split=may_split)
         self.timings = Timings(check, export=options.export_trace)
         self.notes: list[str] = []
         self.problem: str | None = None
@@ -94,15 +98,25 @@ class Window:
         self._step = _Step(private.next_sequence())
         if self.problem:
             return
-        # A recording starts only here, where none of the step's ops is running.
         if self.recording is None:
+            if self.planner.detail.has_ops:  # Later steps would have launches in their fetch that this one lacks.
+                self.planner.splits = False
             if native.another_profiler_is_active():
                 self.problem = ANOTHER_PROFILER
                 return
-            counted, self.has_recorded = self.planner.counted, True
-            self.recording = Recording(self.inventory, self.planner.detail, shapes=self.shapes)
-            self.recording.start(all_threads=bool(counted and counted.facts.backward_on_own_thread))
+            self._start()
         self.resume()
+
+    def await_step(self) -> None:
+        """A window that is split records each step from the end of the one before, so that all have their fetch."""
+        if self.planner.splits and self.recording is None and not (self.is_done or native.another_profiler_is_active()):
+            self._start()
+
+    def _start(self) -> None:
+        """Only at the edge of a step, where none of its ops is running."""
+        counted, self.has_recorded = self.planner.counted, True
+        self.recording = Recording(self.inventory, self.planner.detail, shapes=self.shapes)
+        self.recording.start(all_threads=bool(counted and counted.facts.backward_on_own_thread))
 
     def resume(self) -> None:
         if self.recording is not None:
@@ -133,10 +147,12 @@ class Window:
             step.spoiled = "its shapes differed from those of the steps before it"
         elif not planner.detail.has_ops and timings.margins is None and not planner.repeats_counted_graph(facts):
             step.spoiled = _OTHER_GRAPH
+        is_whole = not step.spoiled and (step.has_memory or not planner.detail.has_ops)
+        ends_recording = planner.ends_recording(facts, is_whole=is_whole)
         if (recording := self.recording) is not None:
             recording.sample(self._index, facts.backward_passes, skip=False)
             recording.listen(True)
-            if not planner.shares_recording or self._index + 1 >= planner.plan.steps:
+            if ends_recording or self._index + 1 >= planner.plan.steps:
                 recording.drain()
                 self._stop_and_read()
             else:
@@ -160,7 +176,8 @@ class Window:
         has_memory = bool(timings.memory) and not step.spoiled
         if planner.detail is Detail.ALLOCATIONS and has_memory:
             planner.check_op_times(timings.totals.steps[self._index - 1].host)
-        planner.choose_detail(facts, has_memory=has_memory, compiled=self.tracker.saw_compiled_code)
+        if self.recording is None:
+            planner.choose_detail(facts, has_memory=has_memory, compiled=self.tracker.saw_compiled_code)
 
     def _learn_size(self) -> None:
         """A step outgrew the limit unannounced. Try once more, with a plan made from its size."""
@@ -237,8 +254,13 @@ class Window:
         recording.close_part()
         self.stop()
         if (reader := self.timings.read(recording, op_sequences=self.tracker.facts.higher_order)) is None:
-            self._step.spoiled = self._step.spoiled or _OTHER_GRAPH
+            self._step.spoiled = self._step.spoiled or (_NO_LAUNCHES if self.planner.splits else _OTHER_GRAPH)
+            self.timings.lose({part.step for part in recording.parts})
+            self.planner.splits = False
             return
+        # Without ops there is no telling which of two threads' nodes the time between them belongs to.
+        if recording.detail.has_ops and (len(reader.backward_threads) > 1 or not reader.events.device_work):
+            self.planner.splits = False
         self.tracker.saw_compiled_code |= reader.has_compiled_code
         if reader.last_scope_end > recording.stopped_at:
             self.problem = SCOPE_STAYS_OPEN
