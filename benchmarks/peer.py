@@ -13,9 +13,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from unittest import mock
 
 import psutil
@@ -25,6 +24,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.workloads import DEEP, background_seconds, processor_seconds, show
 from trainer_plugins import LayerProfiler
+from trainer_plugins.monitor.alarm import new_alarm
 
 HOST = "127.0.0.1"
 # As long as the record waits between two writes.
@@ -76,25 +76,23 @@ def start_theirs(folder, port):
     return patched
 
 
-@contextmanager
-def least_record(usual):
-    """What any record with a look must do: read the clock, memory and shapes, and wake a thread once a step."""
-    rows, wakes, running = [], [], threading.Lock()
+class LeastRecord:
+    """What any record must do in a step: read the clock, memory and shapes. With a look it also puts off an alarm."""
 
-    def look():
-        while not running.acquire(timeout=usual):
-            wakes.append(time.thread_time())
+    def __init__(self, memory, alarm=None):
+        self.rows, self.memory, self.alarm = [], memory.fileno(), alarm
 
-    @contextmanager
-    def step(batch):
-        began = time.perf_counter_ns()
-        yield
-        shapes = [each.shape for each in batch.values()]
-        rows.append((time.perf_counter_ns() - began, os.pread(memory.fileno(), 128, 0), shapes))
+    def __call__(self, batch):
+        self.shapes = [each.shape for each in batch.values()]
+        return self
 
-    with open("/proc/self/statm", "rb") as memory, running:
-        threading.Thread(target=look).start()
-        yield step, wakes
+    def __enter__(self):
+        self.began = time.perf_counter_ns()
+
+    def __exit__(self, *_):
+        self.rows.append((time.perf_counter_ns() - self.began, os.pread(self.memory, 128, 0), self.shapes))
+        if self.alarm is not None:
+            self.alarm.set(10**9)
 
 
 def main(rounds):
@@ -119,12 +117,14 @@ def main(rounds):
 
     with tempfile.TemporaryDirectory() as folder, aggregator(folder) as (port, server):
         batches = iter(
-            DataLoader([batch] * (3 * rounds + 3 + LEAST_ROUNDS), batch_size=None, collate_fn=lambda batch: batch)
+            DataLoader([batch] * (3 * rounds + 3 + 2 * LEAST_ROUNDS), batch_size=None, collate_fn=lambda batch: batch)
         )
         usual = min(turn(nullcontext)[0] for _ in range(3))
-        with least_record(usual) as (context, wakes):
-            least = statistics.median(turn(context)[1] for _ in range(LEAST_ROUNDS))
-            least += (wakes[-1] - wakes[0]) / (len(wakes) - 1)
+        with open("/proc/self/statm", "rb") as memory, closing(new_alarm()) as alarm:
+            least = [
+                statistics.median(turn(context)[1] for _ in range(LEAST_ROUNDS))
+                for context in (LeastRecord(memory), LeastRecord(memory, alarm))
+            ]
         with LayerProfiler(model, log_dir=folder, steps=[10**9], triggers=True, strict=True) as profiler:
             profiler._monitor.request = lambda *_, **__: None
             ours = [turn(profiler.step)[1] for _ in range(rounds)]
@@ -150,10 +150,12 @@ def main(rounds):
     show("The record's calls in a step", [(our_cost - our_threads) * 1e6], " µs")
     show("The record's threads, as a share of one core", [our_threads / usual * 100], "%")
     show("The record between real steps, with its threads", [our_cost / usual * 100], "%", at_most=0.05)
-    show("  Its floor: the clock, memory, shapes and a thread that wakes", [(least - loop) / usual * 100], "%")
+    show("  Its floor: reading the clock, memory and shapes", [(least[0] - loop) / usual * 100], "%")
+    show("  The same, and putting off an alarm", [(least[1] - loop) / usual * 100], "%")
     show("traceml-ai in the training process, with its threads", [their_cost / usual * 100], "%")
     show("Its aggregator, as a share of one core", [served * 100], "%")
     show("The record against traceml-ai without its aggregator", [our_cost / their_cost], at_most=0.1)
+    show("  Its floor: those readings and the alarm, with nothing written", [(least[1] - loop) / their_cost])
 
 
 if __name__ == "__main__":

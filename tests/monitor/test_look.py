@@ -51,8 +51,12 @@ class Run:
         self.clock, options = StepClock(lambda: self.ns), parse_options(log_dir=log_dir, stuck_after=LIMIT_MS / 1000)
         self.monitor = Monitor(self.model, options, self.clock, Faults(strict=True))
         self.lookout = look.Lookout(self.monitor)
+        self.lookout._alarm = self
         self.clock.listeners += [self.monitor, self.lookout]
         self.monitor.part_makers.append(self.lookout.join)
+
+    def set(self, after_ns):
+        self.wake_ns = self.ns + after_ns
 
     def sleep(self, ms):
         end = self.ns + round(ms * MS)
@@ -66,8 +70,6 @@ class Run:
         self.clock.begin_step(self.clock.step + 1)
         self.model(torch.ones(2))
         self.clock.end_step()
-        if not self.lookout._wake.empty():
-            self.wake_ns = self.lookout._wake.get() and self.ns
 
     def steps(self, count, ms=10):
         for _ in range(count):
@@ -110,15 +112,15 @@ def test_a_stall_of_100_ms_among_steps_of_10_ms_is_caught_wherever_the_thread_is
     ]
 
 
-@pytest.mark.parametrize(("ms", "steps_a_wake"), [(1, 40), (10, 3), (300, 0.5)])
-def test_healthy_steps_of_varying_length_get_no_look_and_few_wakes(run, ms, steps_a_wake):
+@pytest.mark.parametrize(("ms", "most_wakes"), [(1, 0), (10, 0), (300, 400)])
+def test_healthy_steps_of_varying_length_get_no_look_and_wake_the_thread_only_if_long(run, ms, most_wakes):
     draw = random.Random(0)
     run.steps(10, ms)
     run.wakes = 0
     for _ in range(200):
         run.step(0, ms * draw.uniform(0.7, 1.3))
     assert run.looks == []
-    assert run.wakes <= 200 / steps_a_wake
+    assert run.wakes <= most_wakes
 
 
 def test_a_long_stall_is_looked_at_again_and_keeps_one_look_for_each_place(run):

@@ -91,21 +91,31 @@ class HostMemory:
         self._file: int | None = None
         self._status: int | None = None
         self._page = self._first_mapped = 0
+        # The pages of files and of shared memory at the last reading, and what `mapped` found at some number of them.
+        self._shared, self._mapped = b"", (b"", 0)
 
     def open(self) -> None:
         """In the process that trains: the file goes on telling of the one that opened it."""
         with suppress(OSError):
             self._file, self._page = os.open("/proc/self/statm", os.O_RDONLY), os.sysconf("SC_PAGE_SIZE")
             self._status = os.open("/proc/self/status", os.O_RDONLY)
-            self._first_mapped = self.mapped()
+            self._first_mapped = self._of_files()
 
     def read(self) -> int:
-        return NOT_KNOWN if self._file is None else int(os.pread(self._file, 128, 0).split(None, 2)[1]) * self._page
+        if self._file is None:
+            return NOT_KNOWN
+        _, resident, self._shared, _ = os.pread(self._file, 128, 0).split(None, 3)
+        return int(resident) * self._page
 
     def mapped(self) -> int:
         """What they have gained since `open` in pages of files, such as a dataset that is mapped into memory."""
+        if self._shared != self._mapped[0]:  # The kernel takes several times as long to write this file.
+            self._mapped = self._shared, self._of_files() - self._first_mapped
+        return self._mapped[1]
+
+    def _of_files(self) -> int:
         found = self._status is not None and _MAPPED.search(os.pread(self._status, 8192, 0))
-        return int(found[1]) * 1024 - self._first_mapped if found else 0
+        return int(found[1]) * 1024 if found else self._first_mapped
 
     def peak(self) -> int | None:
         return None if self._file is None else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

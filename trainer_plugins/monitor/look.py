@@ -4,8 +4,7 @@ import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from contextlib import closing
 
 from msgspec.structs import replace
 
@@ -13,6 +12,7 @@ from trainer_plugins import signals
 from trainer_plugins.capture.owners.names import LayerNames
 from trainer_plugins.logs import logger
 from trainer_plugins.monitor import stack
+from trainer_plugins.monitor.alarm import Alarm, new_alarm
 from trainer_plugins.monitor.batches import ShapeItems
 from trainer_plugins.monitor.monitor import TRAINERS, Monitor
 from trainer_plugins.report import units
@@ -23,7 +23,7 @@ from trainer_plugins.report.whereabouts import whereabouts
 MOST_LOOKS, MOST_AT_ONE_PLACE, _FEW = 256, 32, 4
 # The newest looks are never dropped, or a trouble that begins late would not get a foothold.
 _NEWEST = 32
-_RECENT_STEPS, _FIRST_STEPS = 32, 4
+_RECENT_STEPS = 32
 _LEAST_OVERDUE_NS, _SLACK_NS = 50_000_000, 20_000_000
 _LONGEST_SLEEP_NS = 1_000_000_000
 # More steps than end during one sleep, unless they take under 0.1 ms.
@@ -98,7 +98,7 @@ def _least_telling(looks: list[Look]) -> int:
 
 
 class Lookout:
-    """A listener of the step clock and a part of the monitor. Its thread sleeps until the step could be overdue.
+    """A listener of the step clock and a part of the monitor. Each step that ends puts off the waking of its thread.
 
     It starts before the first step does, since the first fetch can hang too.
     """
@@ -116,24 +116,24 @@ class Lookout:
         self._glimpse: Look | None = None
         self._stuck: Look | None = None
         self._stuck_step: int | None = None
-        self._wake: SimpleQueue[bool] = SimpleQueue()
+        self._alarm, self._patience_ns = Alarm(), 0
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        self._thread = signals.background("trainer-plugins-look", _run, weakref.ref(self), self._wake)
+        self._alarm = new_alarm()
+        self._thread = signals.background("trainer-plugins-look", _run, weakref.ref(self), self._alarm)
         self._thread.start()
 
     def join(self, monitor: Monitor) -> "Lookout":
         """At the first step. A profiler that was made before a fork has lost its thread."""
         if self._thread is not None and not self._thread.is_alive():
-            self._wake = SimpleQueue()
             self.start()
         return self
 
     def close(self) -> None:
         thread, self._thread = self._thread, None
         if thread is not None and thread is not threading.current_thread():
-            self._wake.put(False)
+            self._alarm.set(0)
             thread.join(1.0)
             self.confirm()
             if self._stuck is not None and self._clock.step + (not self._clock.in_step) > self._stuck.step:
@@ -145,12 +145,17 @@ class Lookout:
         spent = self._clock.spent
         self._ended = self._clock.last_end or 0, spent[EVALUATION] + spent[SAVING] + spent[PROFILING]
         self._ends.append(self._ended[0])
+        # A forked child's record is over, and its alarm is still its parent's.
+        if self._patience_ns and self._unsure is None and self._stuck is None and not self._monitor.is_over:
+            self._alarm.set(self._patience_ns)
 
     def row(self, row: Step, shapes: ShapeItems) -> None:
         if row.step_us != NOT_KNOWN and not row.captured:
             self._recent_us.append(row.step_us + row.other_us)
-            if len(self._recent_us) <= _FIRST_STEPS:
-                self._wake.put(True)
+            if len(self._recent_us) < _RECENT_STEPS:
+                self.tick()
+                if len(self._recent_us) == 2:
+                    self._alarm.set(0)
 
     def step_begins(self) -> None: ...
 
@@ -160,13 +165,28 @@ class Lookout:
 
     def resumes(self) -> None: ...
 
-    def tick(self) -> None: ...
+    # On any thread
+
+    def tick(self) -> None:
+        self._patience_ns = min(self._overdue_ns(), self._stuck_round_ns(), _LONGEST_SLEEP_NS)
+
+    def _overdue_ns(self) -> int:
+        """How long after a step's end the next is overdue."""
+        if len(recent := sorted(self._recent_us.copy())) < 2:
+            return _LONGEST_SLEEP_NS
+        return max(_LEAST_OVERDUE_NS, 1250 * recent[(len(recent) - 1) * 3 // 4] + _SLACK_NS)
+
+    def _stuck_round_ns(self) -> int:
+        return max(round(self._monitor.options.stuck_after * 1e9) // 16, 1_000_000)
 
     # On its own thread
 
     def check(self) -> int:
         """Look if it is time to, and return the nanoseconds until it next could be."""
-        return min(self._check_overdue(), self._check_stuck(), _LONGEST_SLEEP_NS)
+        self.tick()
+        sleep_ns = self._check_overdue()
+        self._check_stuck()
+        return min(sleep_ns, self._stuck_round_ns(), _LONGEST_SLEEP_NS)
 
     def _look(self) -> tuple[Look, bool]:
         if self._names is None:
@@ -178,7 +198,7 @@ class Lookout:
         if len(recent) < 2:
             return _LONGEST_SLEEP_NS
         # No sleep is longer than this, since the running step may end and the next one stall.
-        pause = max(_LEAST_OVERDUE_NS, 1250 * recent[(len(recent) - 1) * 3 // 4] + _SLACK_NS)
+        pause = self._overdue_ns()
         due = self._again[1] if self._again[0] == ended[0] else pause
         totals = clock.totals()
         late = clock.now() - ended[0] - (sum(totals[activity] for activity in _EXCUSED) - ended[1])
@@ -209,7 +229,7 @@ class Lookout:
         """For a thread that is idle, as in a notebook where nobody closed the profiler. A trainer closes it."""
         return self._clock.is_adrift and self._monitor.header.host not in TRAINERS
 
-    def _check_stuck(self) -> int:
+    def _check_stuck(self) -> None:
         monitor, clock = self._monitor, self._clock
         limit, now = round(monitor.options.stuck_after * 1e9), clock.now()
         aside = clock.activity if clock.activity in (EVALUATION, SAVING) else None
@@ -227,7 +247,6 @@ class Lookout:
                 self._progress_at, self._glimpse = now, None
             elif now - self._progress_at >= limit and look.step != self._stuck_step and not monitor.header.error:
                 self._is_stuck(replace(look, stuck=True), now - self._progress_at)
-        return max(limit // 16, 1_000_000)
 
     def _is_stuck(self, look: Look, for_ns: int) -> None:
         monitor = self._monitor
@@ -258,18 +277,19 @@ class Lookout:
         return not (look.rank and look.waiting)
 
 
-def _run(reference: "weakref.ref[Lookout]", wake: SimpleQueue[bool]) -> None:
+def _run(reference: "weakref.ref[Lookout]", alarm: Alarm) -> None:
     """Holds the lookout only during a round, so that a profiler which is never closed does not keep its model."""
-    while (lookout := reference()) is not None and not lookout._monitor.is_over:
-        try:
-            sleep_ns = lookout.check()
-        except Exception as error:
-            lookout._monitor.drop(lookout, error)
-            return
-        del lookout
-        with suppress(Empty):
-            if not wake.get(timeout=sleep_ns / 1e9):
+    with closing(alarm):
+        while (lookout := reference()) is not None and lookout._thread is not None and not lookout._monitor.is_over:
+            try:
+                alarm.set(lookout.check())
+            except Exception as error:
+                lookout._monitor.drop(lookout, error)
                 return
+            if lookout._thread is None:  # It was closed during this round, which has put off that alarm.
+                return
+            del lookout
+            alarm.wait()
 
 
 def watch(monitor: Monitor) -> Lookout:

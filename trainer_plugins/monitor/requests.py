@@ -1,6 +1,8 @@
 """Hears `trainer-plugins capture RUN`, which leaves a file beside the record. Taking the file away is the answer."""
 
+import os
 from contextlib import suppress
+from typing import Any
 
 from trainer_plugins.monitor.batches import ShapeItems
 from trainer_plugins.monitor.monitor import Monitor
@@ -18,6 +20,7 @@ class Requests:
     def __init__(self, monitor: Monitor, log_dir: str) -> None:
         self._monitor, self._log_dir = monitor, log_dir
         self._ticks = 0
+        self._place: tuple[Any, str] | None = None
 
     @classmethod
     def join(cls, monitor: Monitor) -> "Requests | None":
@@ -30,7 +33,11 @@ class Requests:
         monitor, asked = self._monitor, False
         # A store that fails may answer next time, and writing the record already warns of it.
         with suppress(Exception):
-            fs, path = storage.resolve(record_files.start_of(self._log_dir, monitor.header).request_url)
+            if self._place is None:
+                self._place = storage.resolve(record_files.start_of(self._log_dir, monitor.header).request_url)
+            fs, path = self._place
+            if "://" not in self._log_dir and not os.access(path, os.F_OK):  # A tenth of what asking fsspec costs.
+                return
             fs.invalidate_cache(path)
             if fs.exists(path):
                 fs.rm_file(path)
