@@ -7,6 +7,7 @@ import os
 import statistics
 import tempfile
 import time
+import weakref
 from collections import defaultdict
 from contextlib import nullcontext
 
@@ -18,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workloads import DEEP, MID, background_seconds, seconds, show
 from trainer_plugins import LayerProfiler
+from trainer_plugins.capture.counting.signatures import keys_of
 
 
 def capture(model, step, **options):
@@ -65,6 +67,26 @@ class PassThrough(TorchDispatchMode):
 def empty_mode(step):
     with PassThrough():
         step()
+
+
+class Counts(PassThrough):
+    """What any counted step must do: count each op by its arguments' shapes, and hear when its results are freed."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.alive, self.freed = defaultdict(int), [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[id(func), keys_of(args)] += 1
+        result = func._op(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and not func.is_view:
+            self.alive.append(weakref.ref(result.untyped_storage(), self.freed.append))
+        return result
+
+
+def least_count(step):
+    with Counts():
+        empty_hooks(step)
 
 
 def empty_hooks(step):
@@ -120,6 +142,7 @@ def deep(rounds, device):
         for name, value in {
             "plain": usual * 1000,
             "mode": seconds(empty_mode, step) / counter,
+            "least": seconds(least_count, step) / counter,
             "hooks": seconds(empty_hooks, step) / usual,
             "counter": counter / usual,
             "theirs": theirs / usual,
@@ -135,7 +158,8 @@ def deep(rounds, device):
     show("FlopCounterMode, in plain steps", found["counter"])
     show("torch.profiler with shapes, memory and key_averages, in plain steps", found["theirs"])
     show("Counted step with its report, against FlopCounterMode", found["counted"], at_most=0.55)
-    show("  Its floor: a dispatch mode that does nothing", found["mode"])
+    show("  Its floor: counts by shape and frees, with no owners and no report", found["least"])
+    show("  A dispatch mode that does nothing", found["mode"])
     show("Mean timed step with its analysis, against torch.profiler", found["timed"], at_most=0.05)
     show("Mean slow-down inside the timed steps", found["inside"], at_most=1.2)
     show("  Its floor: module hooks that do nothing", found["hooks"])

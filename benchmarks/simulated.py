@@ -1,4 +1,4 @@
-"""A default capture on the tests' simulated accelerator, where every timed step records its ops. It needs g++."""
+"""A default capture on the tests' simulated accelerator. It needs g++."""
 
 import argparse
 import gc
@@ -11,10 +11,11 @@ from trainer_plugins.capture import native
 
 
 def record_only(model, step):
-    native.start_profiler(model.device, ops=True, shapes=True, memory=True)
-    for _ in range(3):
-        step()
-    native.stop_profiler()
+    for steps, all_of_it in ((1, True), (2, False)):
+        native.start_profiler(model.device, ops=all_of_it, shapes=all_of_it, memory=all_of_it)
+        for _ in range(steps):
+            step()
+        native.stop_profiler()
 
 
 def extra_steps(what, workload, rounds, at_most, with_floor=False):
@@ -34,10 +35,10 @@ def extra_steps(what, workload, rounds, at_most, with_floor=False):
         if with_floor:
             floors.append(seconds(record_only, model, step) / plains[-1] - 3)
     busy = report.device_time.busy_us / 1e6 / plains[-1]
-    show(f"A plain step, {what} (the device works for {busy:.0%} of it)", [each * 1000 for each in plains], " ms")
-    show(f"A whole default capture, in extra plain steps, {what}", extra, "", at_most=at_most)
+    show(f"A plain step, {what} (device busy: {busy:.0%})", [each * 1000 for each in plains], " ms")
+    show(f"A whole default capture, in extra steps, {what}", extra, "", at_most=at_most)
     if floors:
-        show("  Its floor: torch's profiler over three steps, with nothing read", floors, "")
+        show("  Its floor: the same two recordings, with nothing read", floors, "")
 
 
 if __name__ == "__main__":
