@@ -137,13 +137,16 @@ def redundant_allreduce(cured: bool) -> Run:
     return trainer(model, last_loss)
 
 
-def real_times_us(steps: list[Callable[[], None]], rounds: int) -> list[float]:
+def real_times_us(
+    steps: list[Callable[[], None]], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """Each round has three steps, which is once through the batches of a workload that has several."""
     times: list[list[float]] = [[] for _ in steps]
     for _, (index, step) in itertools.product(range(rounds), enumerate(steps)):
-        start = time.perf_counter()
+        start = clock()
         for _ in range(3):
             step()
-        times[index].append((time.perf_counter() - start) / 3 * 1e6)
+        times[index].append((clock() - start) / 3 * 1e6)
     return [statistics.median(column) for column in times]
 
 

@@ -8,7 +8,6 @@ arguments to run only those.
 import itertools
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -24,7 +23,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.findings import Run, language_model, mlp, only, print_table, trainer
+from benchmarks.findings import Run, language_model, mlp, only, print_table, real_times_us, trainer
 from trainer_plugins import LayerProfiler, Report, load_reports, profile
 from trainer_plugins.report import units
 
@@ -147,14 +146,7 @@ def idle_device(cured: bool, device: torch.device | str, *, seconds: float = 0.1
 
 
 def step_times(runs: list[Run], clock: Callable[[], float]) -> list[float]:
-    """Each round has three steps, which is once through the batches of `padding`."""
-    times: list[list[float]] = [[] for _ in runs]
-    for _, (own, (_, step)) in itertools.product(range(ROUNDS), zip(times, runs, strict=True)):
-        start = clock()
-        for _ in range(3):
-            step()
-        own.append((clock() - start) / 3)
-    return [statistics.median(own) for own in times]
+    return real_times_us([step for _, step in runs], ROUNDS, clock)
 
 
 def _save(runs: list[Run], folder: str, after_each: Callable[[], object] = lambda: None) -> None:

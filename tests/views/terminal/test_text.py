@@ -60,6 +60,13 @@ def test_a_stall_in_the_only_detailed_step_shows_in_the_spread():
     assert Report(data).spread_us == pytest.approx(30_000 / 3**0.5)
 
 
+def test_op_times_that_stand_for_other_steps_say_so():
+    data = stack()
+    assert "op times" not in prose(data)
+    data.context.outlined = [False, True, True]
+    assert "op times are from 1 of the 3 timed steps" in prose(data)
+
+
 def test_the_peak_is_set_against_a_budget():
     assert "peak 9.00 MB (1.00 MB over the budget of 8.00 MB)" in prose(stack(), memory_budget=8 * 10**6)
     assert "peak 9.00 MB of 20.0 MB" in prose(stack(), memory_budget=20 * 10**6)

@@ -251,3 +251,6 @@ def _overhead(report: StoredReport) -> Iterator[str]:
         yield f"the capture cost {units.duration(context.cost_us)}"
     if any(row.from_counted_step for row in report.data.timings):
         yield "op times are from the counted step"
+    elif any(context.outlined):
+        what = "ops' host times" if report.device_time else "op times"
+        yield f"{what} are from {context.outlined.count(False)} of the {len(context.outlined)} timed steps"
