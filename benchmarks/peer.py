@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.workloads import DEEP, background_seconds, processor_seconds, show
 from trainer_plugins import LayerProfiler
-from trainer_plugins.monitor.alarm import new_alarm
+from trainer_plugins.monitor.alarm import Alarm
 
 HOST = "127.0.0.1"
 # As long as the record waits between two writes.
@@ -120,7 +120,8 @@ def main(rounds):
             DataLoader([batch] * (3 * rounds + 3 + 2 * LEAST_ROUNDS), batch_size=None, collate_fn=lambda batch: batch)
         )
         usual = min(turn(nullcontext)[0] for _ in range(3))
-        with open("/proc/self/statm", "rb") as memory, closing(new_alarm()) as alarm:
+        with open("/proc/self/statm", "rb") as memory, closing(Alarm()) as alarm:
+            alarm.use_kernel_timer()
             least = [
                 statistics.median(turn(context)[1] for _ in range(LEAST_ROUNDS))
                 for context in (LeastRecord(memory), LeastRecord(memory, alarm))

@@ -12,7 +12,7 @@ from trainer_plugins import signals
 from trainer_plugins.capture.owners.names import LayerNames
 from trainer_plugins.logs import logger
 from trainer_plugins.monitor import stack
-from trainer_plugins.monitor.alarm import Alarm, new_alarm
+from trainer_plugins.monitor.alarm import Alarm
 from trainer_plugins.monitor.batches import ShapeItems
 from trainer_plugins.monitor.monitor import TRAINERS, Monitor
 from trainer_plugins.report import units
@@ -120,7 +120,8 @@ class Lookout:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        self._alarm = new_alarm()
+        self._alarm = Alarm()
+        self._alarm.use_kernel_timer()
         self._thread = signals.background("trainer-plugins-look", _run, weakref.ref(self), self._alarm)
         self._thread.start()
 

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import suppress
-from typing import Any
 
 from trainer_plugins.monitor.batches import ShapeItems
 from trainer_plugins.monitor.monitor import Monitor
@@ -20,7 +19,6 @@ class Requests:
     def __init__(self, monitor: Monitor, log_dir: str) -> None:
         self._monitor, self._log_dir = monitor, log_dir
         self._ticks = 0
-        self._place: tuple[Any, str] | None = None
 
     @classmethod
     def join(cls, monitor: Monitor) -> "Requests | None":
@@ -33,11 +31,11 @@ class Requests:
         monitor, asked = self._monitor, False
         # A store that fails may answer next time, and writing the record already warns of it.
         with suppress(Exception):
-            if self._place is None:
-                self._place = storage.resolve(record_files.start_of(self._log_dir, monitor.header).request_url)
-            fs, path = self._place
-            if "://" not in self._log_dir and not os.access(path, os.F_OK):  # A tenth of what asking fsspec costs.
+            url = record_files.start_of(self._log_dir, monitor.header).request_url
+            # This is asked once a second, and fsspec takes ten times as long to say no.
+            if "://" not in url and not os.access(os.path.expanduser(url), os.F_OK):
                 return
+            fs, path = storage.resolve(url)
             fs.invalidate_cache(path)
             if fs.exists(path):
                 fs.rm_file(path)

@@ -288,9 +288,7 @@ class CountedStep:
             if self.storages.growth.input_shape is None:
                 self.storages.read(args, owner)
             if op.allocates:
-                # A layer can run the same op on several lines. An optimizer's line is that of its `step`.
-                is_known = row.count == 1 or owner[1] == OPTIMIZER
-                source = maker[1] if maker else row.source if is_known else sources.running_line()
+                source = maker[1] if maker else row.source if row.count == 1 else sources.running_line()
                 self.storages.add(result, row, source, self.total_ops, args)
             elif op.writes and owner[1] == FORWARD:
                 self.storages.written(args)

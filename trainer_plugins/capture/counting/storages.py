@@ -80,12 +80,13 @@ class StorageLog:
         if result.layout is not _STRIDED:
             return
         storage, live, owner = result.untyped_storage(), self._live, row.owner
-        if result.device != self._device:
+        # One that is empty may yet be resized.
+        if result.device != self._device or not (size := storage.nbytes()):
             self._survivors.add(storage, row, line)
             return
         if self._dead:
             self._note_frees()
-        if (key := private.storage_key(storage)) not in live and (size := storage.nbytes()):
+        if (key := private.storage_key(storage)) not in live:
             degree = 0 if owner[1] == OPTIMIZER else self._known_degree(result, row, args, place)
             reference = live[key] = _Reference(storage, self._on_death)
             reference.key, reference.degree, reference.place = key, degree, len(self._events) + _FIELDS - 1
