@@ -76,6 +76,19 @@ def test_wait_after_a_step_belongs_to_that_step(live):
     assert report.findings() == []
 
 
+@pytest.mark.parametrize(("loader", "host"), [(0, 5_000), (0, 38_000), (0, 100_000), (50_000, 5_000)])
+def test_a_host_that_runs_ahead_leaves_each_step_as_long_as_its_kernels(loader, host):
+    assert steps(loader=loader, host=host).report().context.step_times_us == [105_000] * 3
+
+
+def test_a_host_that_waits_for_the_step_before_gives_the_last_wait_to_the_first_step():
+    loop = Loop()
+    for step in range(3):
+        loop.fetch(step, max(0, loop.free_at - loop.now))
+        loop.compute(step, 20, 100)
+    assert loop.report().context.step_times_us == [100] * 3
+
+
 def test_queue_that_outlasts_the_last_step_counts_with_its_gaps():
     loop = Loop()
     loop.stretch(0, 100)

@@ -113,8 +113,6 @@ class Attribution:
         self.last_node: Owner | None = None
         self.has_counted_step = False
         self.launchers = Launchers[RowTotals | None]()
-        # A step that had a recording to itself, and the most of its wait for the device that a next step could hide.
-        self._alone: tuple[int, int] | None = None
         # The `other` time that came before an op began the forward phase, in the last step that has ops.
         self.lead_in: float | None = None
 
@@ -173,25 +171,19 @@ class Attribution:
         if self.live and sweep.finished:
             # A window opens on an empty queue and closes on one. Left alone, the end of its last step would have run
             # behind the next step's fetch, as far as the step before it did.
-            overlap, most = timeline.overlap_with_next_step(sweep.finished), fetched + use.lead_in
-            use.waits[sweep.step] = max(0, use.waits[sweep.step] - min(overlap, most))
-            if self._alone is not None and overlap and not sweep.has_ops:
-                self._add_wait(self._alone[0], -min(overlap, self._alone[1]), 0)
-            is_alone = all(stretch.step == sweep.step for stretch in sweep.finished)
-            self._alone = (sweep.step, min(most, use.waits[sweep.step])) if is_alone else None
+            hidden = min(timeline.overlap_with_next_step(sweep.finished), fetched + use.lead_in)
+            use.waits[sweep.step] = max(0, use.waits[sweep.step] - hidden)
+            timeline.spread_last_wait(use.waits, sweep.finished, hidden)
         self.has_device_work = True
         self.busy += use.busy
         self.exposed_communication += use.exposed_communication
         for number, wait in (use.waits + +sweep.unexplained).items():
-            self._add_wait(number, wait, 1)
-
-    def _add_wait(self, number: int, wait: int, calls: int) -> None:
-        step, row = self.steps[number], self.rows[OUTSIDE, OTHER, DEVICE_WAIT, None]
-        step.duration += wait
-        step.host[OUTSIDE, OTHER] += wait
-        step.hidden[OUTSIDE, OTHER] += wait
-        step.sync[OUTSIDE, OTHER] += wait
-        row.count, row.host, row.sync, row.bypassed = row.count + calls, row.host + wait, row.sync + wait, True
+            step, row = self.steps[number], self.rows[OUTSIDE, OTHER, DEVICE_WAIT, None]
+            step.duration += wait
+            step.host[OUTSIDE, OTHER] += wait
+            step.hidden[OUTSIDE, OTHER] += wait
+            step.sync[OUTSIDE, OTHER] += wait
+            row.count, row.host, row.sync, row.bypassed = row.count + 1, row.host + wait, row.sync + wait, True
 
     def stand_in(self, shares: tuple[Share, ...]) -> str:
         name = "\0" + repr(shares)
@@ -254,7 +246,7 @@ class _Sweep:
         self.step = -1
         self.step_totals = StepTotals()
         self.ambient = OTHER
-        self.forward_is_next = self.has_ops = True
+        self.forward_is_next, self.has_ops = not totals.live, True
         self.allocations: list[Allocation] = []
         self.next_allocation = 0
         # Ends of open spans, and edges of stretches. Of equal times the later entry, the inner span, comes first.

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from heapq import merge
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -85,6 +85,29 @@ def overlap_with_next_step(finished: Mapping[Stretch, int]) -> int:
     own = [stretch for stretch in finished if stretch.step == last]
     until = max((end for stretch, end in finished.items() if stretch.step < last), default=own[0].start)
     return Cover(own).before(until)
+
+
+def spread_last_wait(waits: Counter[int], finished: Mapping[Stretch, int], hidden: int) -> None:
+    """What is waited for when the host has left its last step goes to the steps in which it gained that lead.
+
+    `hidden` is the part of the lead that has been taken off `waits`.
+    """
+    starts: dict[int, int] = {}
+    ends: dict[int, int] = {}
+    for stretch, end in finished.items():
+        starts.setdefault(stretch.step, stretch.start)
+        ends[stretch.step] = max(end, ends.get(stretch.step, end))
+    *earlier, last = starts
+    until = max(stretch.end for stretch in finished)
+    for step in earlier:
+        trailing, until = min(waits[step], max(0, ends[step] - until)), max(until, ends[step])
+        waits.update({step: -trailing, last: trailing})
+    leads = [ends[step] - starts[following] for step, following in pairwise(starts)]
+    # A lead that the host later loses has been waited for inside a step.
+    for step, lead in zip(earlier, list(accumulate(reversed(leads), min))[::-1], strict=True):
+        share = min(waits[last], max(0, lead - hidden))
+        waits.update({step: share, last: -share})
+        hidden += share
 
 
 def left_out(stretches: Iterable[Stretch]) -> list[Stretch]:

@@ -212,6 +212,8 @@ class Capture:
         else:
             if self.window is not None and in_step:
                 node = self.window.abandon_step(keep_memory=out_of_memory)
+            elif self.window is not None:
+                self.window.pause()  # The steps so far may still be in a running recording.
             timed = len(self.window.timings.kept) if self.window else 0
             self.notes.append(
                 f"The capture was cut short after {timed} of {self.options.window} timed steps because {reason}."

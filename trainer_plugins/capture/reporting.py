@@ -48,7 +48,10 @@ def report(capture: Capture, plain: Sequence[StepTime]) -> ReportData:
     (capture.window.timings.devices if capture.window else Devices()).describe(data, capture.inventory.devices)
     draft.finish(capture.names.layers.values())
     if capture.out_of_memory is not None:
-        _name_holders(data)
+        if capture.window is None or capture.window.timings.memory_is_of_failed:
+            _name_holders(data)
+        else:
+            data.notes[0] += " The memory shown is that of an earlier step, which fitted."
     return data
 
 

@@ -22,11 +22,15 @@ from trainer_plugins.capture import private
 from trainer_plugins.capture.timing import planner
 
 SPLIT, FULL = [False, True, True], [False] * 3
+# Small enough for any device to keep up with the host.
+WIDTH = 64
 REGULAR = ("bert", "albert", "gpt2", "llama", "gemma2", "t5", "bart", "vit", "convnext", "wav2vec2")
 
 
 @pytest.fixture(autouse=True)
-def any_model(monkeypatch):
+def any_model(monkeypatch, device):
+    if isinstance(device, Simulated):  # The device keeps up with the host.
+        device.configure(kernel_us=1, flops_per_s=1e13)
     monkeypatch.setattr(planner, "SMALL_STEP", 0)
     monkeypatch.setattr(private, "has_compiled", lambda: False)
 
@@ -106,19 +110,21 @@ def test_the_trainers_get_the_same_kernels_and_weights_and_every_steps_fetch(dev
     assert all(map(torch.equal, weights.values(), train(device, tmp_path / "plain", job=job).values()))
 
 
-@pytest.mark.parametrize("loader_s", [0, LOADER_S / 5, LOADER_S], ids=["no loader", "hidden loader", "slow loader"])
+@pytest.mark.parametrize("loader_s", [LOADER_S / 5, LOADER_S], ids=["hidden loader", "slow loader"])
 @pytest.mark.parametrize("train", llama.WAYS[:2])
 @patiently
-def test_splitting_the_window_does_not_lengthen_a_step_whose_fetch_overlaps_the_device(
+def test_a_window_is_not_split_while_the_host_runs_ahead_and_its_steps_are_equally_long(
     device, train, loader_s, tmp_path
 ):
-    report, _ = checked(device, train, tmp_path, 0.105, {"window": 3}, rows=partial(Rows, batch_s=loader_s))
-    assert report.context.outlined == SPLIT
+    report, meter = checked(device, train, tmp_path, 0.105, {"window": 3}, rows=partial(Rows, batch_s=loader_s))
+    assert report.context.outlined == FULL
+    assert report.context.step_times_us == pytest.approx([meter.step_us] * 3, rel=0.1)
 
 
 def test_a_wait_is_measured_in_every_step_and_keeps_its_op(device, device_bound):
-    model = nn.Sequential(Net(device.width), ReadsBack())
-    report = captured(model, training(device, model))
+    model = nn.Sequential(Net(WIDTH), ReadsBack())
+    step = training(device, model)
+    report = captured(model, lambda: (step(), torch.accelerator.synchronize()))
     assert report.context.outlined == SPLIT
     [(key, waited)] = by_op(report, "sync_us").items()
     assert key[:3] == ("1", "forward", "aten._local_scalar_dense")
@@ -129,7 +135,7 @@ def test_a_wait_is_measured_in_every_step_and_keeps_its_op(device, device_bound)
 
 def test_a_copy_that_does_other_work_in_later_steps_has_it_measured(device):
     square, calls = torch.ones(64, 64, device=device.torch), iter(range(5))
-    model = nn.Sequential(*(Calls(lambda: None) for _ in range(3)), Net(device.width))
+    model = nn.Sequential(*(Calls(lambda: None) for _ in range(3)), Net(WIDTH))
     step = training(device, model)
     model[1].action = lambda: square.sin() if next(calls) < 3 else (square @ square, square @ square)
     report = captured(model, step)
@@ -140,6 +146,7 @@ def test_a_copy_that_does_other_work_in_later_steps_has_it_measured(device):
     # No recording saw their op, so they go by their own name and have no FLOPs.
     assert sum(row["kernels"] for row in rows.values()) == pytest.approx(4 / 3)
     assert {row["flops"] for row in rows.values()} == {None}
+    assert [note[:26] for note in report.notes] == ["The kernels of 1 differed "]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +167,7 @@ def test_a_background_threads_launches_are_not_the_layers(device):
         (thread := threading.Thread(target=lambda: other.sin().sum().item())).start()
         thread.join()
 
-    model = nn.Sequential(Net(device.width), Calls(in_background))
+    model = nn.Sequential(Net(WIDTH), Calls(in_background))
     report = captured(model, training(device, model))
     assert report.context.outlined == SPLIT
     assert ("1", "forward") not in own(report, "kernels") | own(report, "sync_us")
@@ -174,12 +181,12 @@ def test_a_graph_that_two_threads_run_is_recorded_in_full(device):
 
 def test_a_tracer_that_detaches_at_every_stop_gets_one_recording(sim, monkeypatch):
     monkeypatch.setenv("TEARDOWN_CUPTI", "1")
-    model = Net(sim.width)
+    model = Net(WIDTH)
     assert captured(model, training(sim, model)).context.outlined == FULL
 
 
 def test_an_outline_that_fills_the_tracer_keeps_the_steps_that_it_holds_whole(sim):
-    model = Net(sim.width)
+    model = Net(WIDTH)
     step = training(sim, model)
     busy_us, kernels = sim.work_of(step)
     sim.configure(trace_limit=int(1.5 * kernels))
@@ -191,7 +198,7 @@ def test_an_outline_that_fills_the_tracer_keeps_the_steps_that_it_holds_whole(si
 
 @pytest.mark.parametrize("at", [2, 3, 4])
 def test_an_error_in_any_timed_step_keeps_the_steps_before_it(device, at):
-    model, steps = nn.Sequential(Net(device.width), Calls(lambda: None)), iter(range(5))
+    model, steps = nn.Sequential(Net(WIDTH), Calls(lambda: None)), iter(range(5))
     step = training(device, model)
     _, kernels = device.work_of(step)
     model[1].action = lambda: 1 / (next(steps) - at)
@@ -202,3 +209,74 @@ def test_an_error_in_any_timed_step_keeps_the_steps_before_it(device, at):
     report = profiler.last_report
     assert (report.context.outlined, report.totals()["kernels"]) == (SPLIT[: at - 2], kernels if at > 2 else None)
     assert not torch.autograd._profiler_enabled()
+
+
+def test_training_that_ends_between_two_timed_steps_keeps_both_whole(device):
+    model = Net(WIDTH)
+    step = training(device, model)
+    _, kernels = device.work_of(step)
+
+    def capture():
+        with LayerProfiler(model, steps=[1], strict=True) as profiler:
+            for _ in range(4):
+                with profiler.step():
+                    step()
+        return profiler.last_report
+
+    for report, outlined in ((capture(), SPLIT), (in_full(capture), FULL)):
+        assert (report.context.outlined, report.totals()["kernels"]) == (outlined[:2], kernels)
+        assert min(report.context.step_times_us) > 0
+
+
+def test_a_kernel_that_works_on_another_shape_in_later_steps_is_noted_and_the_next_capture_is_full(sim):
+    sim.configure(flops_per_s=1e9)
+    model, sides = nn.Sequential(Calls(lambda: None), nn.Linear(8, 8).to(sim.torch)), iter([96] * 3 + [8] * 7)
+    squares = {side: torch.ones(side, side, device=sim.torch) for side in (96, 8)}
+    model[0].action = lambda: (square := squares[next(sides)]).mm(square).sum().item()
+    with LayerProfiler(model, steps=[1, 6], strict=True) as profiler:
+        for _ in range(10):
+            with profiler.step():
+                model(torch.ones(2, 8, device=sim.torch)).sum().backward()
+                model.zero_grad()
+    first, second = profiler.run.captures
+    assert [note[:26] for note in first.notes] == ["The kernels of 0 differed "]
+    assert (first.context.outlined, second.context.outlined, second.notes) == (SPLIT, FULL, [])
+
+
+def test_running_out_of_memory_in_an_outlined_step_does_not_blame_the_first_steps_holders(device):
+    model, sizes = nn.Sequential(Net(WIDTH), Calls(lambda: None)), iter([1, 1, 1, 2**45])
+    step = training(device, model)
+    model[1].action = lambda: torch.empty(next(sizes), device=device.torch)
+    with pytest.raises(torch.OutOfMemoryError), LayerProfiler(model, steps=[1], strict=True) as profiler:
+        while True:
+            with profiler.step():
+                step()
+    said = "The step ran out of memory in 1 (forward). The memory shown is that of an earlier step, which fitted."
+    assert profiler.last_report.notes[0] == said
+
+
+@pytest.mark.parametrize("before", [2, 3])
+def test_an_evaluation_between_a_fetch_and_its_step_changes_no_steps_allocations(device, before):
+    model = Net(WIDTH)
+    step = training(device, model)
+
+    def allocated(evaluates):
+        with LayerProfiler(model, steps=[1], strict=True) as profiler:
+            for index, _ in enumerate(
+                torch.utils.data.DataLoader(range(5), collate_fn=lambda _: torch.ones(1, device=device.torch))
+            ):
+                if evaluates and index == before:
+                    with profiler.activity("evaluation"):
+                        pass
+                with profiler.step():
+                    step()
+        return own(profiler.last_report, "allocated_bytes")["(outside)", "optimizer"]
+
+    assert allocated(True) == allocated(False) == in_full(lambda: allocated(True))
+
+
+def test_ops_that_launch_nothing_keep_their_count_when_batches_differ_now_and_then(device):
+    model, rows = nn.Linear(8, 8).to(device.torch), iter([2, 2, 2, 2, 9, 2, 7])
+    report = captured(model, lambda: model(torch.ones(next(rows), 8, device=device.torch)).sum().backward(), window=5)
+    assert report.context.outlined == [False, True, False, False]
+    assert [n for key, n in by_op(report, "count").items() if key[:3] == ("", "forward", "aten.t")] == [1]

@@ -9,11 +9,12 @@ from enum import Enum
 from functools import partial
 from operator import methodcaller
 from threading import get_ident
-from time import perf_counter_ns, time_ns
+from time import perf_counter_ns, sleep, time_ns
 from typing import Any
 
 import torch
 
+from trainer_plugins import signals
 from trainer_plugins.attribution.events import LAUNCH, NOTE, SCOPE, Allocation, Events, Span, Stretch
 from trainer_plugins.attribution.memory import Block
 from trainer_plugins.attribution.outlines import Margins
@@ -23,6 +24,7 @@ from trainer_plugins.capture.timing.budget import OPS_PER_NODE
 from trainer_plugins.capture.timing.kineto import FREED, MARKER, Reader, Threads
 from trainer_plugins.report.format import OUTSIDE
 
+_POLL_S = 1e-4
 _ENTER = methodcaller("__enter__")
 
 
@@ -211,6 +213,20 @@ class Recording:
         if listening != self.listening:
             self.listening = listening
             native.record_ops(listening)
+
+    def device_catches_up(self, within_ns: float) -> bool:
+        """Whether the device has done all that is queued after so long at most. If not, its queue is left as it is."""
+        deadline = perf_counter_ns() + within_ns
+        try:
+            (event := torch.Event(self.inventory.device)).record(
+                torch.accelerator.current_stream(self.inventory.device)
+            )
+            while not (is_done := event.query()) and perf_counter_ns() < deadline:
+                sleep(_POLL_S)
+        except RuntimeError as error:  # Not every device has events.
+            signals.pass_on(error)
+            return False
+        return is_done
 
     def drain(self) -> None:
         """Wait for the device, which is part of the step's time but is no sync of the user's."""

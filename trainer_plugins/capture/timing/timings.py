@@ -14,6 +14,9 @@ from trainer_plugins.capture.timing.recording import Recording
 from trainer_plugins.costs import is_composite
 from trainer_plugins.report.format import DATA, OUTSIDE, Owner
 
+# A layer's kernels did other work if their time doubled or halved, by more than this share of the step's.
+_TELLING_SHARE = 0.02
+
 
 class Timings:
     """`kept` has each usable step's nanoseconds by the host's clock, and `fetches` those that no recording saw."""
@@ -32,6 +35,9 @@ class Timings:
         self.margins: list[Margins] | None = None
         self._threads = Threads()
         self._filled = 0
+        self._fed: set[int] = set()
+        self._in_memory: set[int] = set()
+        self.memory_is_of_failed = False
 
     def read(self, recording: Recording, *, op_sequences: bool) -> Reader | None:
         """None if the recording is an outline that does not match the step before it."""
@@ -54,7 +60,21 @@ class Timings:
             if counted:
                 self.totals.add_counted_step(counted, missing)
             else:
-                self.totals.scale_ops(len(self.kept) / max(1, len(self.kept) - missing))
+                fed = len(self._fed & self.kept.keys())
+                self.totals.scale_ops(fed / max(1, fed - missing))
+
+    def unlike_layers(self) -> list[str]:
+        """Those whose work on the device shows that the outlined steps did not repeat the first after all."""
+        if not (self.totals.has_device_work and (outlined := self.outlined & self.kept.keys())):
+            return []
+        first, layers = self.totals.steps[min(self.kept)], dict[str, None]()
+        least = _TELLING_SHARE * sum(first.device.values())
+        for later in map(self.totals.steps.__getitem__, sorted(outlined)):
+            for owner in first.kernels | later.kernels:
+                short, long = sorted(step.device.get(owner, 0) for step in (first, later))
+                if first.kernels.get(owner) != later.kernels.get(owner) or long - short > max(short, least):
+                    layers[owner[0]] = None
+        return list(layers)
 
     def lose(self, steps: set[int]) -> None:
         self.kept = {step: wall for step, wall in self.kept.items() if step not in steps}
@@ -67,6 +87,7 @@ class Timings:
 
     def feed(self, *, with_memory: bool) -> None:
         read, self.unfed = self.unfed, []
+        self._fed.update(self.kept)
         fetches, self.fetches = [fetch for fetch in self.fetches if fetch.step in self.kept], []
         for recording, events in read:
             recording.add_stretches(events, list(self.kept))
@@ -88,7 +109,10 @@ class Timings:
         log = self.totals.feed(events)
         if whole is not None and log is not None:
             log.existing = whole.existing
-            self.memory.append(_replay(log, events))
+            # A step's fetch can be in another recording than the rest of it.
+            use, steps = _replay(log, events), {stretch.step for stretch in events.stretches}
+            use.steps, self._in_memory = len(steps - self._in_memory), self._in_memory | steps
+            self.memory.append(use)
         if self._export:
             self.recordings.append(events)
 
@@ -101,7 +125,7 @@ class Timings:
         scratch = Attribution(is_composite, live=True)
         if (log := scratch.feed(events)) is not None and recording.detail.has_memory:
             log.existing = recording.existing
-            self.memory = [_replay(log, events)]
+            self.memory, self.memory_is_of_failed = [_replay(log, events)], True
         return scratch.last_node
 
 

@@ -19,9 +19,11 @@ from trainer_plugins.capture.timing.planner import Counted, Planner
 from trainer_plugins.capture.timing.recording import Detail, Recording
 from trainer_plugins.capture.timing.timings import Timings
 from trainer_plugins.options import Options
+from trainer_plugins.report.folding import fold_names
 from trainer_plugins.report.format import COMMUNICATION, DATA, OPTIMIZER, UNKNOWN, Owner
 
 _OPTIMIZER_OPS_PER_PARAMETER = 9
+_NEGLIGIBLE = 0.02
 ANOTHER_PROFILER = "another profiler is running. Stop it, or set window=0"
 SCOPE_STAYS_OPEN = "a scope of torch's own stays open from one step to the next"
 _OTHER_GRAPH = "its backward pass differed from that of the step before it"
@@ -148,6 +150,10 @@ class Window:
         elif not planner.detail.has_ops and timings.margins is None and not planner.repeats_counted_graph(facts):
             step.spoiled = _OTHER_GRAPH
         is_whole = not step.spoiled and (step.has_memory or not planner.detail.has_ops)
+        if planner.splits and planner.detail.has_ops and self.recording is not None:
+            # Emptying a queue that holds work would move the next step's waits.
+            self.recording.close_part()
+            planner.splits = self.recording.device_catches_up(_NEGLIGIBLE * step.wall_ns)
         ends_recording = planner.ends_recording(facts, is_whole=is_whole)
         if (recording := self.recording) is not None:
             recording.sample(self._index, facts.backward_passes, skip=False)
@@ -205,6 +211,12 @@ class Window:
         timings = self.timings
         timings.feed(with_memory=self._step.has_memory)
         timings.fill_outlines(self.planner.op_times)
+        if layers := timings.unlike_layers():
+            self.has_repeated = False
+            self.notes.append(
+                f"The kernels of {fold_names([layer or 'the model' for layer in layers])} differed in number or length "
+                "between the timed steps. Shapes, FLOPs and memory are known only for the first."
+            )
 
     # Ending a recording
 
