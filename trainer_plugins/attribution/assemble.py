@@ -251,11 +251,16 @@ class Draft:
 
 
 def _idle_places(totals: Attribution, steps: list[StepTotals], count: int) -> list[IdlePlace]:
-    idle_ns: dict[Owner, float] = defaultdict(float)
+    idle_ns: dict[Owner, list[float]] = defaultdict(list)
     for step in steps:
         for owner, host in step.host.items():
-            idle_ns[owner] += max(0, host - step.hidden.get(owner, 0))
-    return idle.longest(IdlePlace(*owner, ns / 1000 / count) for owner, ns in _split(totals, idle_ns))
+            idle_ns[owner].append(max(0, host - step.hidden.get(owner, 0)))
+    steady = {owner: min(times) / 1000 for owner, times in idle_ns.items() if len(times) == count > 1}
+    sums = _split(totals, {owner: sum(times) for owner, times in idle_ns.items()})
+    places = (
+        IdlePlace(*owner, ns / 1000 / count, False, min(ns / 1000 / count, steady.get(owner, 0))) for owner, ns in sums
+    )
+    return idle.longest(places)
 
 
 def _split(totals: Attribution, amounts: Mapping[Owner, float]) -> Iterator[tuple[Owner, float]]:

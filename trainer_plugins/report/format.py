@@ -198,12 +198,16 @@ class Memory(Struct, kw_only=True):
 
 
 class IdlePlace(Struct, array_like=True, frozen=True):
-    """Where the host was while the device had nothing to do. A `layer` of None is the rest of the phase."""
+    """Where the host was while the device had nothing to do. A `layer` of None is the rest of the phase.
+
+    `steady_us` is the least of `layer`'s own times, without its copies, in several steps. It is 0 for a single step.
+    """
 
     layer: str | None
     phase: str
     idle_us: float
     has_copies: bool = False
+    steady_us: float = 0.0
 
 
 class DeviceTime(Struct, kw_only=True):

@@ -20,7 +20,8 @@ def longest(places: Iterable[IdlePlace]) -> list[IdlePlace]:
         own_us = sum(place.idle_us for place in group if place.layer == first.layer)
         # A copy that has nearly all of the time is named alone.
         has_copies = first.has_copies or own_us < 0.8 * idle_us
-        folded.append(IdlePlace(first.layer, first.phase, idle_us, has_copies))
+        steady_us = sum(place.steady_us for place in group if place.layer == first.layer)
+        folded.append(IdlePlace(first.layer, first.phase, idle_us, has_copies, steady_us))
     kept: list[IdlePlace] = []
     rest: dict[str, float] = defaultdict(float)
     for place in sorted(folded, key=lambda place: -place.idle_us):

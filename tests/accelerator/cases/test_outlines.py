@@ -2,8 +2,10 @@
 
 import gc
 import threading
+import time
 from collections import Counter
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -131,6 +133,19 @@ def test_a_wait_is_measured_in_every_step_and_keeps_its_op(device, device_bound)
     assert waited == pytest.approx(own(report, "sync_us")["1", "forward"])
     assert waited <= by_op(report, "host_us")[key] <= own(report, "host_us")["1", "forward"]
     assert by_op(report, "count")[key] == 1
+
+
+@pytest.mark.parametrize("slow_steps", [range(5), [3]], ids=["in every step", "once"])
+@patiently
+def test_a_copy_that_holds_up_the_host_is_named_beside_the_launches_unless_it_was_a_hiccup(sim, slow_steps):
+    model, steps = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), Calls(lambda: None)) for _ in range(150))), count()
+    step = training(sim, model)
+    plain_s = sim.measure(step).step_us / 1e6
+    model[7][1].action = lambda: time.sleep(plain_s / 2 * 3 / min(3, len(slow_steps)) * (next(steps) in slow_steps))
+    report = captured(model, step)
+    found = {finding["kind"]: finding["layers"] for finding in report.findings()}
+    assert (report.context.outlined, "launch_bound" in found) == (SPLIT, True)
+    assert (found.get("idle_device") == ["7.1"]) == (len(slow_steps) > 1)
 
 
 def test_a_copy_that_does_other_work_in_later_steps_has_it_measured(device):

@@ -46,7 +46,7 @@ def idle_device(survey: Survey, found: Sequence[Finding]) -> Iterator[Finding]:
         for place in places
         if place.layer and place.layer != OUTSIDE and place.phase in (FORWARD, BACKWARD)
     )
-    if explained and survey.of_step(idle - explained) < MIN_UNEXPLAINED and not has_slow_layer:
+    if explained and survey.of_step(idle - explained) < MIN_UNEXPLAINED and not (has_slow_layer or survey.slow_hosts):
         return
 
     phases = Counter[str]()
@@ -64,8 +64,9 @@ def idle_device(survey: Survey, found: Sequence[Finding]) -> Iterator[Finding]:
     )
     if by_layer and has_layers:
         evidence += f" It waits longest on {', '.join(by_layer)}."
-    first = named[0] if named else IdlePlace(MODEL, "", 0.0)
-    is_one_place = first.idle_us >= MOST_IN_ONE_PLACE * (idle - explained)
+    slow = [place for place in places if (place.layer, place.phase) in survey.slow_hosts]
+    first = next(iter((*slow, *named)), IdlePlace(MODEL, "", 0.0))
+    is_one_place = bool(slow) or first.idle_us >= MOST_IN_ONE_PLACE * (idle - explained)
     sentence, change = (is_one_place and _at(survey, first, has_layers)) or _everywhere(survey)
     if data.context.plain_step_us is None:
         sentence += " Recording slows the host too, so an unrecorded step may idle less."

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 
 from trainer_plugins.analysis import changes
 from trainer_plugins.analysis.findings.finding import Finding
-from trainer_plugins.analysis.findings.survey import Survey
+from trainer_plugins.analysis.findings.survey import MAX_GAP_US, Survey
 from trainer_plugins.report import units
 from trainer_plugins.report.format import BACKWARD, COMMUNICATION, FORWARD, MODEL, OPTIMIZER, OTHER, RECOMPUTE
 
 MIN_IDLE_SHARE = 0.30
 MAX_KERNEL_US = 20.0
 MIN_KERNELS = 10
-# Eager PyTorch spends 5 to 100 µs of host time on a launch. A longer gap is other work of the host's.
-MAX_GAP_US = 200.0
 
 _WORK = (FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, OTHER)
 
@@ -22,7 +20,8 @@ def launch_bound(survey: Survey) -> Iterator[Finding]:
         return
     kernels = survey.total("kernels", *_WORK)
     blocked = survey.blocked_us(*_WORK, COMMUNICATION) - survey.trailing_us
-    between = min(survey.idle_us - survey.unfed_us - max(0.0, blocked), kernels * MAX_GAP_US)
+    otherwise = survey.unfed_us + max(0.0, blocked) + sum(survey.slow_hosts.values())
+    between = min(survey.idle_us - otherwise, kernels * MAX_GAP_US)
     if kernels < MIN_KERNELS or survey.of_step(between) < MIN_IDLE_SHARE:
         return
     kernel_us = survey.total("device_us", *_WORK) / kernels

@@ -9,7 +9,19 @@ from typing import TypeVar
 from trainer_plugins.analysis.changes import Host
 from trainer_plugins.report import tables, units
 from trainer_plugins.report.folding import pattern
-from trainer_plugins.report.format import DATA, DEVICE_WAIT, STARTING_UP, Cell, OpRow, ReportData, TimingRow
+from trainer_plugins.report.format import (
+    BACKWARD,
+    DATA,
+    DEVICE_WAIT,
+    FORWARD,
+    OUTSIDE,
+    STARTING_UP,
+    Cell,
+    OpRow,
+    Owner,
+    ReportData,
+    TimingRow,
+)
 from trainer_plugins.report.layer_tree import LayerTree
 from trainer_plugins.report.signatures import Tensor, op_name, tensors
 
@@ -17,6 +29,9 @@ _Row = TypeVar("_Row", OpRow, TimingRow)
 
 # Less than this is within what the operating system's scheduler adds to a step on a busy machine.
 MIN_HOST_US = 5_000.0
+# Eager PyTorch spends 5 to 100 µs of host time on a launch. A longer gap is other work of the host's.
+MAX_GAP_US = 200.0
+MIN_SLOW_HOST_SHARE = 0.10
 
 
 class Survey:
@@ -100,6 +115,18 @@ class Survey:
     def unfed_us(self) -> float:
         """The part of `idle_us` that fetching batches may explain."""
         return min(self.idle_us, self.total("host_us", DATA) - self.blocked_us(DATA))
+
+    @cached_property
+    def slow_hosts(self) -> dict[Owner, float]:
+        """The layers that keep the device idle in every step for far longer than launching takes, and by how much."""
+        places = self.data.device_time.idle_places if self.data.device_time else ()
+        steady = {(place.layer, place.phase): place.steady_us for place in places if place.layer != OUTSIDE}
+        least, found = max(MIN_HOST_US, MIN_SLOW_HOST_SHARE * self.step_us), {}
+        for cell in (*self.cells[FORWARD], *self.cells[BACKWARD]) if steady else ():
+            usual = (cell.values.get("kernels") or 0) * MAX_GAP_US + (cell.values.get("sync_us") or 0)
+            if (excess := steady.get((cell.layer, cell.phase), 0) - usual) >= least:
+                found[cell.layer, cell.phase] = min(excess, self.idle_us)
+        return found
 
     @cached_property
     def _signatures(self) -> dict[str, list[int]]:

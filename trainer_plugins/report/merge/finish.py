@@ -95,7 +95,11 @@ def _context(records: Sequence[RankRecord], timed_steps: int, peak_rank: int) ->
 def _device_time(records: Sequence[RankRecord]) -> DeviceTime | None:
     if not (times := [record.device_time for record in records if record.device_time]):
         return None
-    places = (replace(place, idle_us=place.idle_us / len(times)) for time in times for place in time.idle_places)
+    places = (
+        replace(place, idle_us=place.idle_us / len(times), steady_us=place.steady_us / len(times))
+        for time in times
+        for place in time.idle_places
+    )
     return DeviceTime(
         busy_us=fmean(time.busy_us for time in times),
         idle_us=fmean(time.idle_us for time in times),
