@@ -257,10 +257,7 @@ def _idle_places(totals: Attribution, steps: list[StepTotals], count: int) -> li
             idle_ns[owner].append(max(0, host - step.hidden.get(owner, 0)))
     steady = {owner: min(times) / 1000 for owner, times in idle_ns.items() if len(times) == count > 1}
     sums = _split(totals, {owner: sum(times) for owner, times in idle_ns.items()})
-    places = (
-        IdlePlace(*owner, ns / 1000 / count, False, min(ns / 1000 / count, steady.get(owner, 0))) for owner, ns in sums
-    )
-    return idle.longest(places)
+    return idle.longest(IdlePlace(*owner, ns / 1000 / count, steady_us=steady.get(owner, 0)) for owner, ns in sums)
 
 
 def _split(totals: Attribution, amounts: Mapping[Owner, float]) -> Iterator[tuple[Owner, float]]:

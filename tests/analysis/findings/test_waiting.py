@@ -70,6 +70,16 @@ def test_idle_time_is_told_by_phase_and_by_layer_with_copies_as_one():
     assert "76.0 ms of a 100 ms step (76%): 60.0 ms in forward, 16.0 ms in other" in finding["evidence"]
 
 
+@pytest.mark.parametrize(
+    ("times", "where"), [([30_000, 4_000, 4_000, 4_000], "blocks.0"), ([12_000] * 4, "blocks.0-3")]
+)
+def test_a_copy_that_steadily_takes_far_longer_than_the_others_is_named_alone(times, where):
+    report = idling(*((f"blocks.{index}", "forward", time) for index, time in enumerate(times)))
+    [place] = report.device_time.idle_places
+    report.device_time.idle_places = [IdlePlace(place.layer, place.phase, place.idle_us, place.has_copies, times[0])]
+    assert [finding["where"] for finding in report.findings()] == [where]
+
+
 def test_idle_time_that_recording_added_is_left_out_and_said():
     report = idling(("head", "forward", 76_000))
     report.data.context.plain_step_us = 80_000

@@ -18,6 +18,7 @@ MIN_UNEXPLAINED = 0.25
 # One place with this much of the idle time is the cause. Otherwise the host is slow everywhere.
 MOST_IN_ONE_PLACE = 0.40
 LEAST_NAMED = 0.05
+_FAR_SLOWER = 4
 
 _PHASES = {DATA: "fetching data", OPTIMIZER: "the optimizer", OTHER: "code between the passes"}
 
@@ -37,7 +38,10 @@ def idle_device(survey: Survey, found: Sequence[Finding]) -> Iterator[Finding]:
     taken = {phase for kind, phase in (("input_bound", DATA), ("slow_optimizer", OPTIMIZER)) if kind in kinds}
     # The places were timed with the profiler on, and miss the gaps between queued kernels.
     scale = idle / (sum(place.idle_us for place in data.device_time.idle_places) or 1)
-    places = [replace(each, idle_us=each.idle_us * scale) for each in data.device_time.idle_places]
+    places = [
+        replace(each, idle_us=each.idle_us * scale, steady_us=each.steady_us * scale)
+        for each in data.device_time.idle_places
+    ]
     explained += sum(place.idle_us for place in places if place.phase == OPTIMIZER and OPTIMIZER in taken)
     # Without a sync the device could work through part of a slow layer, but that layer would be as slow.
     blamed = {pattern(layer) for finding in found if finding.kind == "host_sync" for layer in finding.layers}
@@ -54,7 +58,8 @@ def idle_device(survey: Survey, found: Sequence[Finding]) -> Iterator[Finding]:
         phases[place.phase] += round(place.idle_us)
     by_phase = [f"{units.duration(us)} in {phase}" for phase, us in phases.most_common(4) if us >= LEAST_NAMED * idle]
     named = [place for place in places if place.layer is not None and place.phase not in taken]
-    named = sorted(named, key=lambda place: -place.idle_us)[:3]
+    named = [_alone(survey, each) if (each.layer, each.phase) in survey.slow_hosts else each for each in named]
+    named = sorted(named, key=lambda place: ((place.layer, place.phase) not in survey.slow_hosts, -place.idle_us))[:3]
     by_layer = [f"{_where(survey, place)} for {units.duration(place.idle_us)}" for place in named]
     has_layers = any(survey.tree.children[root] for root in (MODEL, OUTSIDE))
     evidence = (
@@ -64,9 +69,8 @@ def idle_device(survey: Survey, found: Sequence[Finding]) -> Iterator[Finding]:
     )
     if by_layer and has_layers:
         evidence += f" It waits longest on {', '.join(by_layer)}."
-    slow = [place for place in places if (place.layer, place.phase) in survey.slow_hosts]
-    first = next(iter((*slow, *named)), IdlePlace(MODEL, "", 0.0))
-    is_one_place = bool(slow) or first.idle_us >= MOST_IN_ONE_PLACE * (idle - explained)
+    first = named[0] if named else IdlePlace(MODEL, "", 0.0)
+    is_one_place = bool(survey.slow_hosts) or first.idle_us >= MOST_IN_ONE_PLACE * (idle - explained)
     sentence, change = (is_one_place and _at(survey, first, has_layers)) or _everywhere(survey)
     if data.context.plain_step_us is None:
         sentence += " Recording slows the host too, so an unrecorded step may idle less."
@@ -80,6 +84,13 @@ def idle_device(survey: Survey, found: Sequence[Finding]) -> Iterator[Finding]:
         settings=change.settings,
         saves_us=max(idle - explained, first.idle_us if is_one_place else 0),
     )
+
+
+def _alone(survey: Survey, place: IdlePlace) -> IdlePlace:
+    """Without its copies, if it takes several times what they do."""
+    copies = len(_layers(survey, place)) - 1
+    stands_out = copies and place.steady_us * copies > _FAR_SLOWER * (place.idle_us - place.steady_us)
+    return replace(place, idle_us=place.steady_us, has_copies=False) if stands_out else place
 
 
 def _layers(survey: Survey, place: IdlePlace) -> list[str]:
