@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer_plugins.attribution.events import BACKWARD_CALL, LAYER, NODE, Span
-from trainer_plugins.attribution.outlines import Launchers, Margins, widened
+from trainer_plugins.attribution.outlines import Launchers, Margins, telling, widened
 
 
 def node(start, end, sequence):
@@ -39,6 +39,11 @@ def test_no_node_reaches_into_the_next_pass_or_joins_one_of_a_pass_inside_it():
     assert times(widened(nodes, markers, None)) == [(10, 33), (15, 19), (60, 61)]
 
 
+def test_the_last_node_of_each_pass_is_telling():
+    nodes = [node(10, 11, 3), node(12, 13, 2), node(14, 15, 1), node(60, 61, 3), node(62, 63, 2), node(64, 65, 1)]
+    assert telling(nodes, widened(nodes, [layer(1, 4), backward(5, 40), backward(50, 70)], None)) == [0, 2, 3, 5]
+
+
 def test_margins_share_out_the_time_between_two_nodes_as_it_was():
     margins = [Margins(0, 2, 1), Margins(2, 3, 4)]
     nodes = [node(10, 20, 2), node(26, 30, 1)]
@@ -59,7 +64,8 @@ def test_joining_nodes_changes_no_instants_owner(drawn, firsts):
         number = [span.sequence for span in spans if span.start <= instant and span.name == "Node"][-1]
         return max((first for first in firsts if first <= number), default=0)
 
-    joined = widened(list(map(copy, nodes)), markers, None)
+    joined = widened(copies := list(map(copy, nodes)), markers, None)
+    assert widened([copy(nodes[place]) for place in telling(copies, joined)], markers, None) == joined
     assert [span.end for span in joined] == [*(span.start for span in joined[1:]), edges[-1]]
     assert all(owner_at(joined, at) == owner_at(nodes, at) for at in range(edges[0], edges[-1]))
 

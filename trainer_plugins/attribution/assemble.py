@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from trainer_plugins.attribution.communication import is_communication_note
 from trainer_plugins.attribution.device import is_sync, is_transfer
-from trainer_plugins.attribution.events import Args, Share, TensorArg
+from trainer_plugins.attribution.events import Args, TensorArg
 from trainer_plugins.attribution.memory import MemoryUse
 from trainer_plugins.attribution.sweep import Attribution, StepTotals
 from trainer_plugins.report import idle, pricing
@@ -128,7 +128,7 @@ class Draft:
                     cell.values[metric] = (cell.values.get(metric) or 0) + amount / unit / count
                     if leads and step is not totals.later_steps:
                         cell.steps_us = cell.steps_us or [0.0] * len(separate)
-                        cell.steps_us[position] = round(cell.steps_us[position] + amount / 1000, 1)
+                        cell.steps_us[position] = round(cell.steps_us[position] * 10 + amount / 100) / 10
         self._add_timings(totals, count, on_device)
         if outlined:
             self._fit_ops_into_layers()
@@ -139,31 +139,23 @@ class Draft:
         for (layer, phase, op, args), row in totals.rows.items():
             if not (row.count or row.device):
                 continue
-            shares = totals.shared.get(layer) or (Share(layer, phase, 1),)
-            is_idle = op == DEVICE_WAIT or (row.bypassed and (is_transfer(op) or is_sync(op)))
-            free = args is None and (phase == COMMUNICATION or is_idle)
-            signature = self._timed_signature(op, args, free=free)
-            if row.bypassed or is_communication_note(op):
-                self._not_ops.add(signature)
-            for share in shares:
-                part = share.fraction
-                timing = TimingRow(
-                    share.layer,
-                    share.phase or phase,
-                    signature,
-                    _mean(row.count, steps),
-                    round(row.host * part / unit, 3),
-                    fused=unfused,
-                    rank=rank,
-                    from_counted_step=totals.has_counted_step,
-                )
-                if len(shares) > 1:
-                    timing.fused = list(dict.fromkeys(other.layer for other in shares))
+            if args is None or row.bypassed or (signature := self._timed_signatures.get((op, args))) is None:
+                signature = self._timed_signature(op, args, phase, bypassed=row.bypassed)
+            count = _mean(row.count, steps)
+            shares = totals.shared.get(layer)
+            for share in shares or (None,):
+                timing = TimingRow(layer, phase, signature, count, 0, fused=unfused, rank=rank)
+                part, timing.from_counted_step = 1.0, totals.has_counted_step
+                if share is not None and shares is not None:
+                    part, timing.layer, timing.phase = share.fraction, share.layer, share.phase or phase
+                    if len(shares) > 1:
+                        timing.fused = list(dict.fromkeys(other.layer for other in shares))
+                timing.host_us = round(row.host * part / steps) / 1000
                 if on_device:
                     timing.device_us, timing.sync_us = row.device * part / unit, row.sync * part / unit
                     timing.kernels = _mean(row.kernels * part, steps)
                     timing.kernel_names = {
-                        self._kernel_names.setdefault(name, len(self._kernel_names)): round(time * part / unit, 3)
+                        self._kernel_names.setdefault(name, len(self._kernel_names)): round(time * part / steps) / 1000
                         for name, time in (row.kernel_names or {}).items()
                     }
                 self.data.timings.append(timing)
@@ -174,14 +166,17 @@ class Draft:
             if row.count and row.signature not in self._not_ops:
                 self.add_op((row.layer, row.phase), row.signature, row.count, None)
 
-    def _timed_signature(self, op: str, args: Args | None, *, free: bool) -> int:
-        """`free` marks a wait, a copy or a collective's kernel, which has no op to price and does no arithmetic."""
+    def _timed_signature(self, op: str, args: Args | None, phase: str, *, bypassed: bool) -> int:
         key = (op, args)
         if (index := self._timed_signatures.get(key)) is None:
             inputs = {f"arg{position}": plain(arg) for position, arg in enumerate(args or ())}
             index = self._timed_signatures[key] = self.add_signature(op, inputs, [])
-            if free:
+            # A wait, a copy or a collective's kernel has no op to price, and does no arithmetic.
+            is_idle = op == DEVICE_WAIT or (bypassed and (is_transfer(op) or is_sync(op)))
+            if args is None and (phase == COMMUNICATION or is_idle):
                 self.data.signatures[index].costs = {"flops": 0, "bytes": None}
+        if bypassed or is_communication_note(op):
+            self._not_ops.add(index)
         return index
 
     def _fit_ops_into_layers(self) -> None:

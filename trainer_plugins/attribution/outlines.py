@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import repeat
+from itertools import pairwise, repeat
 from typing import Generic, NamedTuple, TypeVar
 
 from trainer_plugins.attribution.events import ACCUMULATE_GRAD, BACKWARD_CALL, Span
@@ -56,6 +56,14 @@ def widened(nodes: Sequence[Span], markers: Sequence[Span], margins: Sequence[Ma
         found.append(node)
         open_.append((node, ended, after, alike))
     return found
+
+
+def telling(nodes: Sequence[Span], joined: Sequence[Span]) -> list[int]:
+    """The places of the `nodes` that would alone give what `widened` has `joined` them into."""
+    places = {id(node): place for place, node in enumerate(nodes)}
+    found = {places[id(node)] for node in joined} | {len(nodes) - 1 for _ in nodes[-1:]}
+    # Where no node follows at once, a pass has ended.
+    return sorted(found | {places[id(later)] - 1 for node, later in pairwise(joined) if node.end != later.start})
 
 
 class Launchers(Generic[_Op]):

@@ -64,20 +64,21 @@ OpTimes = dict[RowKey, tuple[int, int]]
 """How often each ran in one step, and for how many nanoseconds in all."""
 
 
-class RowTotals:
+class RowTotals(Struct, eq=False, gc=False):
     """Sums for one op row, in nanoseconds. `bypassed` marks what is no op, such as a kernel that none launched.
 
     `launches` are its calls of the device in steps that recorded ops, and `later_launches` those in the others.
     """
 
-    __slots__ = ("bypassed", "count", "device", "host", "kernel_names", "kernels", "later_launches", "launches", "sync")
-
-    def __init__(self) -> None:
-        self.count: float = 0
-        self.host: float = 0
-        self.device = self.sync = self.kernels = self.launches = self.later_launches = 0
-        self.kernel_names: dict[str, int] | None = None
-        self.bypassed = False
+    count: float = 0
+    host: float = 0
+    device: int = 0
+    sync: int = 0
+    kernels: int = 0
+    launches: int = 0
+    later_launches: int = 0
+    kernel_names: dict[str, int] | None = None
+    bypassed: bool = False
 
 
 class StepTotals:
@@ -191,20 +192,18 @@ class Attribution:
         return name
 
 
-class _Frame:
+class _Frame(Struct, eq=False, gc=False):
     """An open span. `row` is the op that it is, or is part of."""
 
-    __slots__ = ("host", "in_layer", "in_node", "layer", "phase", "row", "span", "syncing", "weight")
-
-    def __init__(self, span: Span | None, layer: str, phase: str, in_layer: bool, in_node: bool) -> None:
-        self.span = span
-        self.layer = layer
-        self.phase = phase
-        self.in_layer = in_layer
-        self.in_node = in_node
-        self.row: RowTotals | None = None
-        self.host = self.weight = 0
-        self.syncing = False
+    span: Span | None
+    layer: str
+    phase: str
+    in_layer: bool
+    in_node: bool
+    row: RowTotals | None = None
+    host: int = 0
+    weight: int = 0
+    syncing: bool = False
 
 
 class _Launch(Struct, gc=False):

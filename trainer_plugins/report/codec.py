@@ -19,7 +19,7 @@ MAX_CONVERTED_BYTES = 64 * 10**6
 """The most that is decompressed or turned into UTF-8, since both forms are in memory at once."""
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_COMPRESSION_LEVEL = 6  # About 15 ms for a 32-block model. The default, 9, is much slower and gains little.
+_COMPRESSION_LEVEL = 3  # Training waits for this. Level 6 takes twice as long, for a file that is an eighth smaller.
 _CHUNK = 16 * 10**6
 _FLOAT_KEY = "$float"
 # A MessagePack double whose exponent is all ones. Searching for it is far cheaper than visiting every value.

@@ -1,5 +1,6 @@
 """A window that records no ops, held against one that records them all."""
 
+import itertools
 import math
 import time
 from collections import Counter
@@ -138,6 +139,18 @@ def test_a_counted_step_that_warmed_up_gives_no_op_times(monkeypatch):
     assert report.context.outlined == [True, False, True]
     assert not any(row["from_counted_step"] for row in report.timings())
     assert flops_by_owner(report.timings()) == flops_by_owner(report.ops())
+
+
+def test_a_hiccup_in_one_small_layer_of_the_counted_step_costs_no_recording(monkeypatch):
+    monkeypatch.setattr(planner, "DISTURBED_SHARE", 0.05)
+    model, step = stack()
+    model[2].forward = lambda x: (time.sleep(0.2), nn.Linear.forward(model[2], x))[1]
+    ticks = itertools.count()
+    # By this clock only the first op of the counted step takes any time, and that is a second.
+    monkeypatch.setattr("trainer_plugins.capture.counting.counted.perf_counter_ns", lambda: min(next(ticks), 1) * 10**9)
+    report = captured(model, step)
+    assert report.context.outlined == OUTLINED
+    assert_adds_up(report)
 
 
 @pytest.mark.parametrize("where", ["before its node", "after its node"])

@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby, pairwise
 
 from trainer_plugins.analysis import changes
@@ -87,6 +88,7 @@ def unfused_chain(survey: Survey) -> Iterator[Finding]:
         )
 
 
+@lru_cache(maxsize=4096)
 def _base(op: str) -> str:
     """`tanh` for `aten.tanh_.default` and for `aten.tanh_backward`."""
     return op_name(op).removeprefix("aten.").removesuffix("_").removesuffix("_backward")
@@ -163,8 +165,9 @@ def _times(survey: Survey, chains: dict[str, _Chain]) -> dict[str, float]:
     for cell in (cell for phase in _PASS for cell in survey.cells[phase] if cell.layer in chains):
         cells[cell.layer].append(cell)
     in_ops: dict[str, float] = defaultdict(float)
+    fuses = list(map(_fuses, survey.data.signatures))
     for row in survey.data.timings:
-        if row.layer in chains and row.phase in _PASS and _fuses(survey.data.signatures[row.signature]):
+        if fuses[row.signature] and row.layer in chains and row.phase in _PASS:
             in_ops[row.layer] += survey.time_us(row)
     times = {}
     for layer, chain in chains.items():

@@ -16,6 +16,7 @@ _OPS = (
     "aten.linalg_lstsq.",
 )
 _LOSSES = ("aten.nll_loss_forward.", "aten.nll_loss2d_forward.")
+_GATHER = "aten.gather.default"
 
 
 def _is_exact(row: OpRow, data: ReportData) -> bool:
@@ -25,10 +26,12 @@ def _is_exact(row: OpRow, data: ReportData) -> bool:
 
 def inexact_ops(data: ReportData) -> list[str]:
     """Those that the counted step ran."""
-    calls = [(row.layer, data.signatures[row.signature]) for row in data.ops if not _is_exact(row, data)]
+    suspects = {index for index, call in enumerate(data.signatures) if call.op.startswith((*_OPS, *_LOSSES, _GATHER))}
+    rows = (row for row in data.ops if row.signature in suspects and not _is_exact(row, data))
+    calls = [(row.layer, data.signatures[row.signature]) for row in rows]
     found = {call.op for _, call in calls if call.op.startswith(_OPS)}
     # With label smoothing, a weighted cross entropy gathers its targets' weights, where it would select them.
     losses = {(layer, str(call.inputs["weight"])) for layer, call in calls if call.op.startswith(_LOSSES)}
-    if any(call.op == "aten.gather.default" and (layer, str(call.inputs["self"])) in losses for layer, call in calls):
+    if any(call.op == _GATHER and (layer, str(call.inputs["self"])) in losses for layer, call in calls):
         found.add("cross_entropy with weight and label_smoothing")
     return sorted(found)

@@ -176,9 +176,16 @@ class Tracker:
             facts.outer_layers[facts.backward_passes].add(layer)
             if self.on_outer_call is not None and phase == FORWARD and (layer == MODEL or self.names.holds(module)):
                 self.on_outer_call(facts.backward_passes)
-        self.saw_compiled_code = self.saw_compiled_code or private.is_compiled(module)
-        self._outline(layer, args[0] if args else None)
-        self._push(stack, Scope(module, LAYER, layer, layer, phase, task, top.in_layer or layer != MODEL))
+        if not self.saw_compiled_code and private.is_compiled(module):
+            self.saw_compiled_code = True
+        shape = args[0].shape if args and type(args[0]) is Tensor and not args[0].is_nested else None
+        facts.outline = hash((facts.outline, layer, shape))
+        scope = Scope(module, LAYER, layer, layer, phase, task, top.in_layer or layer != MODEL)
+        if self.listener is not None:
+            self.listener.enter(scope)
+        stack.append(scope)
+        if phase == FORWARD:
+            self.ambient = FORWARD
 
     def enter(
         self, key: object, kind: int, layer: str | None, phase: str | None, between_steps: bool = False, name: str = ""
@@ -193,7 +200,7 @@ class Tracker:
         if kind == LAYER and (top.kind != LAYER or top.layer != layer):
             self.facts.calls[layer, phase or FORWARD] += 1
         if phase != DATA:
-            self._outline(phase, None)
+            self.facts.outline = hash((self.facts.outline, phase))
         self.open_backward_calls += kind == BACKWARD_CALL
         phase = phase or top.phase
         name = name or (layer if kind == LAYER else phase)
@@ -238,15 +245,11 @@ class Tracker:
             stack.pop()
             if scope.key is key:
                 break
-        if result is not None:
-            self._outline(None, result)
+        if type(result) is Tensor and not result.is_nested:
+            self.facts.outline = hash((self.facts.outline, result.shape))
 
     def failed_owner(self, error: object) -> Owner:
         """Who was running when `error` was raised: the first scope that it left, or else the one still open."""
         if self.facts.failure is not None and self.facts.failure[0] == _mark(error):
             return self.facts.failure[1]
         return self.stack()[-1].layer, self.phase_of(self.stack()[-1])
-
-    def _outline(self, name: str | None, value: object) -> None:
-        shape = value.shape if type(value) is Tensor and not value.is_nested else None
-        self.facts.outline = hash((self.facts.outline, name, shape))

@@ -24,7 +24,7 @@ from trainer_plugins.attribution.events import (
     TensorArg,
     is_contiguous,
 )
-from trainer_plugins.attribution.outlines import Margins, widened
+from trainer_plugins.attribution.outlines import Margins, telling, widened
 from trainer_plugins.capture import native
 from trainer_plugins.costs import is_composite
 from trainer_plugins.report.format import RECOMPUTE
@@ -44,11 +44,17 @@ _MARKER, _NODE_EVENT, _LEAF, _LEAF_WITH_LISTS, _COMPOSITE, _NOTE, _FREE, _IGNORE
 
 
 @dataclass
-class Threads:
-    """The profiler's number for each thread, by Python's and by the device tracer's. An outline has no ops to tell."""
+class Earlier:
+    """What a window's recordings so far have told.
+
+    An outline has no ops to give the profiler's number for each thread, by Python's and by the device tracer's. Of an
+    outline's so many `nodes`, only the `telling` ones began or ended an owner's turn: their places and names.
+    """
 
     by_ident: dict[int, int] = field(default_factory=dict)
     by_tracer: dict[int, int] = field(default_factory=dict)
+    nodes: int = 0
+    telling: dict[int, str] = field(default_factory=dict)
 
 
 class Reader:
@@ -65,9 +71,9 @@ class Reader:
         device: torch.device,
         op_sequences: bool,
         shapes: bool = True,
-        threads: Threads | None = None,
+        earlier: Earlier | None = None,
     ) -> None:
-        self.threads = threads or Threads()
+        self._earlier = earlier or Earlier()
         self.events = Events(thread=0)
         self.margins: list[Margins] = []
         self.has_compiled_code = False
@@ -205,7 +211,7 @@ class Reader:
     def _marker(self, event: Any, name: str) -> None:
         index = int(name[len(MARKER) :])
         marker = self._markers[index]
-        self.threads.by_ident[marker.thread] = thread = event.start_tid
+        self._earlier.by_ident[marker.thread] = thread = event.start_tid
         marker.thread, marker.start, marker.end = thread, event.start_time_ns, event.end_time_ns
         self._read(event.children)
         if index in self._stopped_early and self._last_op is not None:
@@ -244,7 +250,7 @@ class Reader:
         The nodes of a recording without ops are added to `outlined`.
         """
         threads: dict[int, int] = {}
-        tracers, launches = self.threads.by_tracer, []
+        tracers, launches = self._earlier.by_tracer, []
         for event in events:
             if (name := event.name())[:1] == "[":  # an allocation, or one that failed
                 continue
@@ -292,23 +298,31 @@ class Reader:
 
     def read_outline(self, result: Any, margins: list[Margins] | None) -> bool:
         """Read a recording without ops. False if it lacks the nodes that `margins` came from, or all launches."""
-        events, nodes = self.events, list[Span]()
+        events, nodes, earlier = self.events, list[Span](), self._earlier
         if self._on_cpu:
-            self._outline(result.experimental_event_tree(), nodes)
+            tree = result.experimental_event_tree()
+            is_alike = margins is None and len(tree) == earlier.nodes
+            if is_alike and all(tree[place].name == name for place, name in earlier.telling.items()):
+                self._outline(list(map(tree.__getitem__, earlier.telling)), nodes)
+            else:
+                self._outline(tree, nodes)
         else:
             self._read_flat(result.events(), nodes)
             nodes.sort(key=lambda node: (node.start, -node.end))
             for marker in self._markers:
-                marker.thread = self.threads.by_ident.get(marker.thread, marker.thread)
+                marker.thread = self._earlier.by_ident.get(marker.thread, marker.thread)
         if (margins is not None and len(margins) != len(nodes)) or (events.device_work and not events.spans):
             return False
-        events.spans += widened(nodes, self._markers, margins)
+        events.spans += (joined := widened(nodes, self._markers, margins))
+        if margins is None and not earlier.nodes:
+            earlier.nodes, earlier.telling = len(nodes), {place: nodes[place].name for place in telling(nodes, joined)}
         return True
 
     def _outline(self, events: list[Any], nodes: list[Span]) -> None:
         for event in events:
             if (name := event.name) == _MEMORY:
-                self._allocation(event)
+                if (fields := event.extra_fields).device == _CPU:
+                    self.events.allocations.append(Allocation(event.start_time_ns, 0, fields.ptr, fields.alloc_size))
             elif name[0] != "[":  # That would be an allocation that failed.
                 sequence = NO_SEQUENCE if name.endswith(ACCUMULATE_GRAD) else event.extra_fields.sequence_number
                 nodes.append(Span(NODE, name, 0, event.start_time_ns, event.end_time_ns, sequence))

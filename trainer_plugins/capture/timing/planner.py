@@ -1,6 +1,6 @@
 """Decides how many steps are timed, which micro-batches, and in how much detail."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from trainer_plugins.report.format import Owner
 
 # Below this many ops a step, recording everything in every step costs too little to be worth saving.
 SMALL_STEP = 1000
-# The counted step was disturbed, or warmed up, if its ops took this share of a step beyond twice their layers' time.
+# The counted step was disturbed, or warmed up, if layers with this share of a step had ops far longer than themselves.
 DISTURBED_SHARE = 0.05
 # An op that Python calls, with caches that our bookkeeping has just used, may take this much longer in any case.
 _CALL_NS = 20_000
@@ -82,10 +82,11 @@ class Planner:
 
     def check_op_times(self, own_ns: Mapping[Owner, float]) -> None:
         """Hold them against each layer's own time in a timed step."""
-        in_ops = Counter[Owner]()
+        in_ops: dict[Owner, int] = defaultdict(int)
         for key, (calls, ns) in self.op_times.items():
             in_ops[key[:2]] += ns - calls * _CALL_NS
-        excess = sum(max(0, ns - 2 * own_ns.get(owner, 0)) for owner, ns in in_ops.items())
+        # Ops are scaled down to fit their layer, so a hiccup can misplace no more than that layer's time.
+        excess = sum(min(own, max(0, in_ops[owner] - 2 * own)) for owner, own in own_ns.items())
         self._doubts_op_times = excess > DISTURBED_SHARE * sum(own_ns.values())
 
     def repeats_counted_step(self, facts: StepFacts) -> bool:

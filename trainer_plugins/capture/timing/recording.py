@@ -21,7 +21,7 @@ from trainer_plugins.attribution.outlines import Margins
 from trainer_plugins.capture import native, private
 from trainer_plugins.capture.holdings.inventory import Holding, Inventory
 from trainer_plugins.capture.timing.budget import OPS_PER_NODE
-from trainer_plugins.capture.timing.kineto import FREED, MARKER, Reader, Threads
+from trainer_plugins.capture.timing.kineto import FREED, MARKER, Earlier, Reader
 from trainer_plugins.report.format import OUTSIDE
 
 _POLL_S = 1e-4
@@ -296,10 +296,10 @@ class Recording:
             native.announce_stop()
             self.free()
 
-    def read(self, *, op_sequences: bool, margins: list[Margins] | None, threads: Threads) -> Reader | None:
+    def read(self, *, op_sequences: bool, margins: list[Margins] | None, earlier: Earlier) -> Reader | None:
         """The events, but for their stretches. None if an outline does not match `margins`."""
         result, self._result = self._result, None
-        reader = Reader(self.markers, self.stopped_early, self.inventory.device, op_sequences, self.shapes, threads)
+        reader = Reader(self.markers, self.stopped_early, self.inventory.device, op_sequences, self.shapes, earlier)
         if not self._clocked:
             reader.read(result)
         elif not reader.read_outline(result, margins):

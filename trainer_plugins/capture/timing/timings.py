@@ -9,7 +9,7 @@ from trainer_plugins.attribution.sweep import Attribution, OpTimes
 from trainer_plugins.attribution.waits import add_unseen_collectives
 from trainer_plugins.capture import private
 from trainer_plugins.capture.timing.devices import Devices
-from trainer_plugins.capture.timing.kineto import Reader, Threads
+from trainer_plugins.capture.timing.kineto import Earlier, Reader
 from trainer_plugins.capture.timing.recording import Recording
 from trainer_plugins.costs import is_composite
 from trainer_plugins.report.format import DATA, OUTSIDE, Owner
@@ -33,7 +33,7 @@ class Timings:
         self.waited_ns = 0
         self._check, self._export = check, export
         self.margins: list[Margins] | None = None
-        self._threads = Threads()
+        self._earlier = Earlier()
         self._filled = 0
         self._fed: set[int] = set()
         self._in_memory: set[int] = set()
@@ -41,7 +41,7 @@ class Timings:
 
     def read(self, recording: Recording, *, op_sequences: bool) -> Reader | None:
         """None if the recording is an outline that does not match the step before it."""
-        reader = recording.read(op_sequences=op_sequences, margins=self.margins, threads=self._threads)
+        reader = recording.read(op_sequences=op_sequences, margins=self.margins, earlier=self._earlier)
         if reader is not None:
             # On an accelerator an outline has several steps, and those have no hooks to need margins for.
             if recording.detail.has_ops and recording.inventory.device.type == "cpu":
