@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.overhead import capture, plain, torch_profiler
 from benchmarks.workloads import DEEP, show
 from trainer_plugins import LayerProfiler
+from trainer_plugins.monitor.room import trim_heap
 
 SMALL = DEEP.but(layers=4)
 MOST = 11
@@ -25,6 +26,7 @@ def resident(field="VmRSS"):
 def peak_extra(function):
     """Megabytes by which resident memory rose, at its highest, while `function` ran."""
     gc.collect()
+    trim_heap()  # What an earlier capture has freed would hide much of a small one.
     Path("/proc/self/clear_refs").write_text("5")
     before = resident()
     result = function()

@@ -129,6 +129,7 @@ def main(rounds):
         with LayerProfiler(model, log_dir=folder, steps=[10**9], triggers=True, strict=True) as profiler:
             profiler._monitor.request = lambda *_, **__: None
             ours = [turn(profiler.step)[1] for _ in range(rounds)]
+            paced(profiler.step)  # A young run is written more often, and its first curves load TensorBoard.
             our_threads = paced(profiler.step)
 
         patched, plain, theirs = start_theirs(folder, port), [], []

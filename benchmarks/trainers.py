@@ -123,6 +123,7 @@ def main():
             found["Lightning's PyTorchProfiler (3 steps, shapes, memory), the same"].append((theirs - plain) / step)
         for what, values in found.items():
             show(what, values, "")
+        torch.set_num_threads(1)  # Every other thread is then the profiler's.
         record("Lightning", lambda callback: fit(folder, LONG_RUN, callbacks=[callback]), lightning)
         record("the Hugging Face Trainer", lambda callback: train(folder, callback, LONG_RUN), huggingface)
 
