@@ -117,15 +117,14 @@ def main(rounds):
 
     with tempfile.TemporaryDirectory() as folder, aggregator(folder) as (port, server):
         batches = iter(
-            DataLoader([batch] * (3 * rounds + 3 + 2 * LEAST_ROUNDS), batch_size=None, collate_fn=lambda batch: batch)
+            DataLoader([batch] * (3 * rounds + 3 + 3 * LEAST_ROUNDS), batch_size=None, collate_fn=lambda batch: batch)
         )
         usual = min(turn(nullcontext)[0] for _ in range(3))
         with open("/proc/self/statm", "rb") as memory, closing(Alarm()) as alarm:
             alarm.use_kernel_timer()
-            least = [
-                statistics.median(turn(context)[1] for _ in range(LEAST_ROUNDS))
-                for context in (LeastRecord(memory), LeastRecord(memory, alarm))
-            ]
+            contexts = nullcontext, LeastRecord(memory), LeastRecord(memory, alarm)
+            turns = [[turn(context) for context in contexts] for _ in range(LEAST_ROUNDS)]
+            least = [statistics.median((each[i][1] - each[0][1]) / each[0][0] for each in turns) for i in (1, 2)]
         with LayerProfiler(model, log_dir=folder, steps=[10**9], triggers=True, strict=True) as profiler:
             profiler._monitor.request = lambda *_, **__: None
             ours = [turn(profiler.step)[1] for _ in range(rounds)]
@@ -152,12 +151,12 @@ def main(rounds):
     show("The record's calls in a step", [(our_cost - our_threads) * 1e6], " µs")
     show("The record's threads, as a share of one core", [our_threads / usual * 100], "%")
     show("The record between real steps, with its threads", [our_cost / usual * 100], "%", at_most=0.05)
-    show("  Its floor: reading the clock, memory and shapes", [(least[0] - loop) / usual * 100], "%")
-    show("  The same, and putting off an alarm", [(least[1] - loop) / usual * 100], "%")
+    show("  Its floor: reading the clock, memory and shapes", [least[0] * 100], "%")
+    show("  The same, and putting off an alarm", [least[1] * 100], "%")
     show("traceml-ai in the training process, with its threads", [their_cost / usual * 100], "%")
     show("Its aggregator, as a share of one core", [served * 100], "%")
     show("The record against traceml-ai without its aggregator", [our_cost / their_cost], at_most=0.1)
-    show("  Its floor: those readings and the alarm, with nothing written", [(least[1] - loop) / their_cost])
+    show("  Its floor: those readings and the alarm, with nothing written", [least[1] * usual / their_cost])
 
 
 if __name__ == "__main__":
