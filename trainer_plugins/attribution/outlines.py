@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise, repeat
 from typing import Generic, NamedTuple, TypeVar
 
-from trainer_plugins.attribution.events import ACCUMULATE_GRAD, BACKWARD_CALL, Span
+from trainer_plugins.attribution.events import ACCUMULATE_GRAD, BACKWARD_CALL, NO_SEQUENCE, Span
 
 _Op = TypeVar("_Op")
 _NEVER = 2**63
@@ -20,6 +20,11 @@ class Margins(NamedTuple):
     after: int
 
 
+def boundaries(markers: Sequence[Span]) -> list[int]:
+    """The autograd numbers, in order, from which another layer may have made the nodes."""
+    return sorted({*(span.sequence for span in markers), *(span.end_sequence for span in markers)} - {NO_SEQUENCE})
+
+
 def widened(nodes: Sequence[Span], markers: Sequence[Span], margins: Sequence[Margins] | None) -> list[Span]:
     """Nodes that take in the time between them, from those of one thread in the order of their starts.
 
@@ -30,7 +35,7 @@ def widened(nodes: Sequence[Span], markers: Sequence[Span], margins: Sequence[Ma
     passes = (span for span in markers if span.kind == BACKWARD_CALL)
     # No node reaches across the beginning or the end of a backward pass.
     edges = [0, *sorted(time for span in passes for time in (span.start, span.end)), _NEVER]
-    numbers = sorted({-_NEVER, _NEVER, *(span.sequence for span in markers), *(span.end_sequence for span in markers)})
+    numbers = [-_NEVER, *boundaries(markers), _NEVER]
     found: list[Span] = []
     # For the last node at each depth: its span, its own end, its margin after that, and the numbers that join it.
     open_: list[tuple[Span, int, int, range]] = []

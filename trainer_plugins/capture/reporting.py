@@ -50,7 +50,7 @@ def report(capture: Capture, plain: Sequence[StepTime]) -> ReportData:
     if capture.out_of_memory is not None:
         if capture.window is None or capture.window.timings.memory_is_of_failed:
             _name_holders(data)
-        else:
+        elif data.memory.peak_bytes is not None:
             data.notes[0] += " The memory shown is that of an earlier step, which fitted."
     return data
 

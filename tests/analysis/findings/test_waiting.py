@@ -80,6 +80,12 @@ def test_a_copy_that_steadily_takes_far_longer_than_the_others_is_named_alone(ti
     assert [finding["where"] for finding in report.findings()] == [where]
 
 
+def test_a_steadily_slow_layer_does_not_take_the_blame_for_a_longer_wait_elsewhere():
+    report = idling(("(outside)", "other", 180_000), ("head", "forward", 40_000))
+    report.device_time.idle_places[1] = IdlePlace("head", "forward", 40_000, False, 40_000)
+    assert [(finding["layers"], finding["phase"]) for finding in report.findings()] == [(["(outside)"], "other")]
+
+
 def test_idle_time_that_recording_added_is_left_out_and_said():
     report = idling(("head", "forward", 76_000))
     report.data.context.plain_step_us = 80_000

@@ -128,6 +128,24 @@ def test_one_slow_copy_is_named_in_each_phase():
     assert column(report, "self_host_us", "backward")["3"] == backward.per_step(3)
 
 
+def test_nodes_that_move_from_one_layer_to_the_next_take_their_time_along():
+    naps, model, firsts = Naps(), nn.Sequential(nn.Linear(8, 8), nn.Identity(), nn.Identity()), iter([3, 3, 3, 1, 1])
+    idle, share = SimpleNamespace(take=lambda: None), [0]
+
+    def chain(x, naps, length):
+        return x if not length else chain(SlowBackward.apply(x, naps), naps, length - 1)
+
+    def first(x):
+        share[0] = next(firsts)
+        return chain(x, naps, share[0])
+
+    model[1].forward, model[2].forward = first, lambda x: chain(x, idle, 4 - share[0])
+    report = captured(model, training(model, lambda: model(torch.ones(4, 8)).sum()))
+    [cell] = (cell for cell in report.data.cells if (cell.layer, cell.phase) == ("1", "backward"))
+    assert report.context.outlined == OUTLINED
+    assert min(cell.steps_us) > 0
+
+
 def test_a_counted_step_that_warmed_up_gives_no_op_times(monkeypatch):
     monkeypatch.setattr(planner, "DISTURBED_SHARE", 0.05)
     model, step = stack(nn.Tanh())

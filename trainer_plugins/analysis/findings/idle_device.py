@@ -50,7 +50,8 @@ def idle_device(survey: Survey, found: Sequence[Finding]) -> Iterator[Finding]:
         for place in places
         if place.layer and place.layer != OUTSIDE and place.phase in (FORWARD, BACKWARD)
     )
-    if explained and survey.of_step(idle - explained) < MIN_UNEXPLAINED and not (has_slow_layer or survey.slow_hosts):
+    is_told = explained and survey.of_step(idle - explained) < MIN_UNEXPLAINED and not has_slow_layer
+    if is_told and not survey.slow_hosts:
         return
 
     phases = Counter[str]()
@@ -59,8 +60,8 @@ def idle_device(survey: Survey, found: Sequence[Finding]) -> Iterator[Finding]:
     by_phase = [f"{units.duration(us)} in {phase}" for phase, us in phases.most_common(4) if us >= LEAST_NAMED * idle]
     named = [place for place in places if place.layer is not None and place.phase not in taken]
     named = [_alone(survey, each) if (each.layer, each.phase) in survey.slow_hosts else each for each in named]
-    named = sorted(named, key=lambda place: ((place.layer, place.phase) not in survey.slow_hosts, -place.idle_us))[:3]
-    by_layer = [f"{_where(survey, place)} for {units.duration(place.idle_us)}" for place in named]
+    named.sort(key=lambda place: -place.idle_us)
+    by_layer = [f"{_where(survey, place)} for {units.duration(place.idle_us)}" for place in named[:3]]
     has_layers = any(survey.tree.children[root] for root in (MODEL, OUTSIDE))
     evidence = (
         f"The device is idle for {units.duration(idle)} of a {units.duration(survey.step_us)} step "
@@ -70,7 +71,12 @@ def idle_device(survey: Survey, found: Sequence[Finding]) -> Iterator[Finding]:
     if by_layer and has_layers:
         evidence += f" It waits longest on {', '.join(by_layer)}."
     first = named[0] if named else IdlePlace(MODEL, "", 0.0)
-    is_one_place = bool(survey.slow_hosts) or first.idle_us >= MOST_IN_ONE_PLACE * (idle - explained)
+    is_one_place = first.idle_us >= MOST_IN_ONE_PLACE * (idle - explained)
+    saves_us = max(idle - explained, first.idle_us if is_one_place else 0)
+    slow = [place for place in named if (place.layer, place.phase) in survey.slow_hosts]
+    if slow and (is_told or not is_one_place):
+        first, is_one_place = slow[0], True
+        saves_us = max(first.idle_us, survey.slow_hosts[first.layer or MODEL, first.phase])
     sentence, change = (is_one_place and _at(survey, first, has_layers)) or _everywhere(survey)
     if data.context.plain_step_us is None:
         sentence += " Recording slows the host too, so an unrecorded step may idle less."
@@ -82,7 +88,7 @@ def idle_device(survey: Survey, found: Sequence[Finding]) -> Iterator[Finding]:
         evidence=evidence,
         change=sentence,
         settings=change.settings,
-        saves_us=max(idle - explained, first.idle_us if is_one_place else 0),
+        saves_us=saves_us,
     )
 
 

@@ -24,7 +24,7 @@ from trainer_plugins.attribution.events import (
     TensorArg,
     is_contiguous,
 )
-from trainer_plugins.attribution.outlines import Margins, telling, widened
+from trainer_plugins.attribution.outlines import Margins, boundaries, telling, widened
 from trainer_plugins.capture import native
 from trainer_plugins.costs import is_composite
 from trainer_plugins.report.format import RECOMPUTE
@@ -48,12 +48,14 @@ class Earlier:
     """What a window's recordings so far have told.
 
     An outline has no ops to give the profiler's number for each thread, by Python's and by the device tracer's. Of an
-    outline's so many `nodes`, only the `telling` ones began or ended an owner's turn: their places and names.
+    outline's so many `nodes`, only the `telling` ones began or ended an owner's turn: their places and names. That
+    holds for a step whose layers had the same `turns` at making nodes.
     """
 
     by_ident: dict[int, int] = field(default_factory=dict)
     by_tracer: dict[int, int] = field(default_factory=dict)
     nodes: int = 0
+    turns: list[int] = field(default_factory=list)
     telling: dict[int, str] = field(default_factory=dict)
 
 
@@ -299,9 +301,11 @@ class Reader:
     def read_outline(self, result: Any, margins: list[Margins] | None) -> bool:
         """Read a recording without ops. False if it lacks the nodes that `margins` came from, or all launches."""
         events, nodes, earlier = self.events, list[Span](), self._earlier
+        numbers = boundaries(self._markers)
+        turns = [number - numbers[0] for number in numbers]
         if self._on_cpu:
             tree = result.experimental_event_tree()
-            is_alike = margins is None and len(tree) == earlier.nodes
+            is_alike = margins is None and (len(tree), turns) == (earlier.nodes, earlier.turns)
             if is_alike and all(tree[place].name == name for place, name in earlier.telling.items()):
                 self._outline(list(map(tree.__getitem__, earlier.telling)), nodes)
             else:
@@ -315,7 +319,8 @@ class Reader:
             return False
         events.spans += (joined := widened(nodes, self._markers, margins))
         if margins is None and not earlier.nodes:
-            earlier.nodes, earlier.telling = len(nodes), {place: nodes[place].name for place in telling(nodes, joined)}
+            earlier.nodes, earlier.turns = len(nodes), turns
+            earlier.telling = {place: nodes[place].name for place in telling(nodes, joined)}
         return True
 
     def _outline(self, events: list[Any], nodes: list[Span]) -> None:
