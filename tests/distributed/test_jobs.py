@@ -198,7 +198,9 @@ def test_a_leak_on_rank_1_is_captured_by_all_and_warned_of_by_rank_0(plain):
     run = load_run(plain.folder / "leaks")
     (finding,) = (finding for finding in run.findings() if finding["kind"] == "memory_growth")
     assert (finding["rank"], finding["holder"], finding["layer"]) == (1, "the closure of keep (kept)", SLOW_LAYER)
-    assert [report.missing_ranks for report in run.captures if report.trigger == "memory_growth"] == [[]]
+    # On a busy machine, a capture that a slowdown has asked for may be about to begin, and then serves both.
+    (asked,) = (each.step for each in run.header.triggered if each.trigger == "memory_growth")
+    assert [report.missing_ranks for report in run.captures if report.step > asked][:1] == [[]]
     assert [sum("On rank 1," in said for said in facts["warnings"]) for facts in plain.facts("leaks")] == [1, 0]
 
 

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks import findings as workloads
 from trainer_plugins import profile
+from trainer_plugins.report.collector import collector_paused
 
 
 def advice(report, budget):
@@ -24,7 +25,8 @@ def assert_predicted_both_ways(plain, checkpointed):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "vit"])
 def test_transformers_land_within_5_percent_of_the_predicted_peak(family):
     runs = [workloads.checkpointing(family, on, batch=4, layers=6, width=64) for on in (False, True)]
-    plain, checkpointed = (profile(*run, window=1, strict=True) for run in runs)
+    with collector_paused():  # A full collection in the one timed step would dwarf the recomputing.
+        plain, checkpointed = (profile(*run, window=1, strict=True) for run in runs)
     on, off = assert_predicted_both_ways(plain, checkpointed)
     modules = runs[1][0].named_modules()
     assert on["layers"] == [name for name, module in modules if type(module).__name__.endswith(("Block", "Layer"))]
